@@ -1,0 +1,48 @@
+"""The options of a `Communicator`."""
+
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import ByteSize, Field
+
+from engine_plugin._files import Options, read_yaml, validated
+
+__all__ = ["Config"]
+
+
+class Config(Options):
+    """Every rank of a group must pass the same options; only the two paths may differ.
+
+    Attributes:
+        timeout_s: How long a kernel waits for a peer before the call fails.
+        deterministic: Use only strategies that give the bits of `engine_plugin.reference`.
+        max_sms: The most SMs that one call may fill. By default all, or this rank's share of a shared GPU.
+        emulate: Run the kernels on CPU tensors, in the emulator.
+        tune: Time the strategies at first start on a topology, instead of using the built-in plan.
+        plan: A plan file to use instead of tuning.
+        transport: How workspaces are shared. "auto" tries "vmm", then "ipc"; "none" leaves all to the backend.
+        workspace_bytes: Device memory a rank for messages in flight. Larger messages go in chunks.
+        register_graph_buffers: Let graphs read the peers' inputs in place. Turn it off where graph memory
+            may be remapped, or where ranks may replay different graphs at the same time.
+        dependent_launch: Overlap each launch with the kernels around it, on sm_90 and later.
+        cache_dir: Where compiled kernels and tuned plans are kept.
+    """
+
+    timeout_s: float = Field(default=60, gt=0, le=1e6)
+    deterministic: bool = False
+    max_sms: int | None = Field(default=None, ge=1)
+    emulate: bool = False
+    tune: bool = True
+    plan: Path | None = None
+    transport: Literal["auto", "vmm", "ipc", "none"] = "auto"
+    workspace_bytes: ByteSize = Field(default=ByteSize(96 << 20), ge=1 << 20, le=8 << 30)
+    register_graph_buffers: bool = True
+    dependent_launch: bool = True
+    cache_dir: Path | None = None
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Self:
+        """Read the options from a YAML or JSON file."""
+        values = read_yaml(path)
+        return validated(cls, {} if values is None else values, path)

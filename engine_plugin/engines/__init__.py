@@ -1,0 +1,1 @@
+"""Thin adapters that put a `Communicator` into an inference engine."""

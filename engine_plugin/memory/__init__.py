@@ -1,0 +1,1 @@
+"""Internal: topology, votes between ranks, shared workspaces and graph buffers."""
