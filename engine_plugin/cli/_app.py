@@ -1,0 +1,5 @@
+"""The commands and their options."""
+
+import typer
+
+app = typer.Typer()
