@@ -1,0 +1,43 @@
+"""The options that an engine passes to tpfuse."""
+
+import os
+from typing import Any, Literal
+
+import pydantic
+
+from engine_plugin._files import read_yaml, validated
+from engine_plugin.config import Config
+
+
+class EngineOptions(Config):
+    """The options of `Config`, and those that only an engine has.
+
+    Attributes:
+        fuse_norm: Fuse the residual add, the RMSNorm and the quantisation that follow an allreduce.
+        fuse_moe: Fuse the MoE finalize that comes before an allreduce.
+        on_incompatible: What to do with an engine that lacks something we hook: stop, or run it without tpfuse.
+    """
+
+    fuse_norm: bool = True
+    fuse_moe: bool = True
+    on_incompatible: Literal["error", "stock"] = "error"
+
+    def communicator_config(self, **overrides: Any) -> Config:
+        return Config(**{name: getattr(self, name) for name in Config.model_fields} | overrides)
+
+
+def parse_options(value: Any) -> EngineOptions | None:
+    """Read a switch, an object of options, or the path of a file that holds one. None means off."""
+    if value is None:
+        return None
+    if isinstance(value, dict):
+        return validated(EngineOptions, value, "tpfuse options")
+    try:
+        return EngineOptions() if pydantic.TypeAdapter(bool).validate_python(value) else None
+    except pydantic.ValidationError:
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError(
+                f"tpfuse options: expected true, false, an object or the path of a file, not {value!r}"
+            ) from None
+    values = read_yaml(value)
+    return validated(EngineOptions, {} if values is None else values, value)
