@@ -1,0 +1,37 @@
+"""The process that `harness.generate` starts: python -m tests.engines.vllm.driver JOB RESULT_FILE."""
+
+import json
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+from engine_plugin.engines.vllm import worker_stats
+
+
+def main(job, result_file):
+    # The engine's core stays in this process, so that functions can be sent to the workers.
+    os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(**job["arguments"])
+    greedy = SamplingParams(max_tokens=job["new_tokens"], temperature=0, ignore_eos=True, detokenize=False)
+
+    def generate():
+        outputs = llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in job["prompts"]], greedy, use_tqdm=False
+        )
+        return [list(output.outputs[0].token_ids) for output in outputs]
+
+    result = {
+        "stats_at_start": llm.collective_rpc(worker_stats),
+        "tokens": generate(),
+        "stats": llm.collective_rpc(worker_stats),
+        "extra": job["then"] and pkgutil.resolve_name(job["then"])(llm, generate),
+    }
+    result_file.write_text(json.dumps(result))
+    llm.llm_engine.engine_core.shutdown()
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), Path(sys.argv[2]))
