@@ -1,0 +1,85 @@
+"""Votes between the ranks of a process group, so that set-up reaches one verdict on all of them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from engine_plugin.errors import SetupError
+
+Value = TypeVar("Value")
+
+
+class Bootstrap:
+    """Every method is collective. A lost peer surfaces as the process group's own error."""
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        group = dist.group.WORLD if group is None else group
+        if group is None:
+            raise ValueError("group: call torch.distributed.init_process_group first, or pass a group")
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError(f"group: expected a process group that this rank belongs to, got {group!r}")
+        self._group, self._device = group, device
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, by rank."""
+        values: list[Any] = [None] * self.size
+        # NCCL sends from the current device. Gloo fills its outputs on a thread of its own,
+        # which may not write to tensors that were made in inference mode.
+        on_device = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        with on_device, torch.inference_mode(False):
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def barrier(self) -> None:
+        # Unlike NCCL's own barrier, a gather needs no guess at the device.
+        self.gather(None)
+
+    def step(self, name: str, action: Callable[[], Value]) -> Value:
+        """Run `action` here and return its result. If it raised on any rank, raise on all."""
+        return self._vote(name, action, share=False)[0]
+
+    def exchange(self, name: str, action: Callable[[], Value]) -> list[Value]:
+        """A `step` that returns every rank's result, in the same round as the vote."""
+        return self._vote(name, action, share=True)[1]
+
+    def _vote(self, name: str, action: Callable[[], Value], share: bool) -> tuple[Value, list[Value]]:
+        result, failure = cast(Value, None), None
+        try:
+            result = action()
+        except Exception as error:
+            failure = error
+        cause = None if failure is None else f"{type(failure).__name__}: {failure}"
+        names, causes, results = zip(*self.gather((name, cause, result if share else None)), strict=True)
+        if len(set(names)) > 1:
+            raise SetupError(f"the ranks are at different steps: {by_rank(names)}") from failure
+        if failed := [f"on {ranks}: {text}" for text, ranks in grouped(causes).items() if text is not None]:
+            raise SetupError(f"{name} failed {'; '.join(failed)}") from failure
+        return result, list(results)
+
+    def agree(self, name: str, values: Mapping[str, object]) -> None:
+        """Raise on all ranks unless all of them passed equal values."""
+        everyones = self.exchange(name, lambda: dict(values))
+        differences = []
+        for key in sorted(set().union(*everyones)):
+            column = [theirs.get(key) for theirs in everyones]
+            if any(value != column[0] for value in column):
+                differences.append(f"{key} is {by_rank(map(repr, column))}")
+        if differences:
+            raise SetupError(f"the ranks disagree on {name}: {'; '.join(differences)}")
+
+
+def grouped(values: Iterable[Value]) -> dict[Value, str]:
+    """From one value a rank: each distinct value, and who has it, as in "ranks 0, 2"."""
+    holders: dict[Value, list[str]] = {}
+    for rank, value in enumerate(values):
+        holders.setdefault(value, []).append(str(rank))
+    return {value: f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}" for value, ranks in holders.items()}
+
+
+def by_rank(values: Iterable[str]) -> str:
+    return " and ".join(f"{value} on {ranks}" for value, ranks in grouped(values).items())

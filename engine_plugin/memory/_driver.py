@@ -1,0 +1,147 @@
+"""The driver boundary: every call that set-up makes to a GPU, and all that the emulator replaces."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Link = Literal["nvlink", "pcie", "none"]
+
+
+class DriverError(RuntimeError):
+    """The driver refused a call."""
+
+
+@dataclass(frozen=True)
+class DeviceFacts:
+    uuid: str  # as nvidia-smi prints it
+    name: str
+    arch: int  # 90 for sm_90
+    sms: int
+    driver_version: int  # the newest CUDA that the driver serves: 13000 for 13.0
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """One `allocate`, or one physical chunk mapped into a reserved range (`is_chunk`)."""
+
+    base: int
+    size: int
+    buffer_id: int  # tells apart the allocations that had this address at different times
+    is_chunk: bool
+
+    @property
+    def end(self) -> int:
+        return self.base + self.size
+
+
+class Driver(ABC):
+    """One device. Any thread may call any method, whatever its current device is."""
+
+    facts: DeviceFacts
+
+    @abstractmethod
+    def close(self) -> None:
+        """Drop what the driver itself holds. Memory that it handed out is its owners' to free first."""
+
+    @abstractmethod
+    def links(self, uuids: Sequence[str]) -> list[Link]:
+        """How this GPU reaches each of these other GPUs of its host."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> int:
+        """Device memory that is not cleared."""
+
+    @abstractmethod
+    def free(self, address: int) -> None: ...
+
+    @abstractmethod
+    def allocation_at(self, address: int) -> Allocation: ...
+
+    @abstractmethod
+    def allocate_host_mapped(self, size: int) -> tuple[int, int]:
+        """Zeroed host memory that kernels can write: its host address and its device address."""
+
+    @abstractmethod
+    def free_host_mapped(self, host_address: int) -> None: ...
+
+    # The three copies are complete on return. They wait for no kernel, and are legal during a capture.
+
+    @abstractmethod
+    def fill(self, address: int, word32: int, size_bytes: int) -> None: ...
+
+    @abstractmethod
+    def write(self, address: int, data: bytes) -> None: ...
+
+    @abstractmethod
+    def read(self, address: int, size: int) -> bytes: ...
+
+    # CUDA IPC, for memory from `allocate` or cudaMalloc.
+
+    @abstractmethod
+    def export_ipc(self, base: int) -> bytes: ...
+
+    @abstractmethod
+    def open_ipc(self, handle: bytes) -> int:
+        """Map another process's allocation. A handle opened again gives the same address, counted."""
+
+    @abstractmethod
+    def close_ipc(self, address: int) -> None: ...
+
+    # Virtual memory management. A physical chunk lives while a handle, descriptor or mapping names it.
+
+    @abstractmethod
+    def granularity(self) -> int:
+        """What the sizes and addresses of chunks and reservations are multiples of."""
+
+    @abstractmethod
+    def create(self, size: int) -> int:
+        """A handle to a new chunk, not cleared, that can be exported."""
+
+    @abstractmethod
+    def retain(self, address: int) -> int:
+        """A handle to the chunk that is mapped at `address`."""
+
+    @abstractmethod
+    def release(self, handle: int) -> None:
+        """Give back a handle from `create`, `retain` or `import_fd`."""
+
+    @abstractmethod
+    def export_fd(self, handle: int) -> int:
+        """A new file descriptor for the chunk, which the caller closes."""
+
+    @abstractmethod
+    def import_fd(self, fd: int) -> int:
+        """A handle to an exported chunk. The caller still closes `fd`."""
+
+    @abstractmethod
+    def reserve(self, size: int) -> int: ...
+
+    @abstractmethod
+    def unreserve(self, address: int, size: int) -> None: ...
+
+    @abstractmethod
+    def map(self, address: int, size: int, handle: int) -> None:
+        """Put a whole chunk into a reserved range. It cannot be touched until `set_access`."""
+
+    @abstractmethod
+    def set_access(self, address: int, size: int) -> None:
+        """Let this device read and write a run of mapped chunks."""
+
+    @abstractmethod
+    def unmap(self, address: int, size: int) -> None: ...
+
+
+def open_driver(device: torch.device, emulate: bool) -> Driver:
+    if emulate:
+        from engine_plugin.memory._host_driver import HostDriver
+
+        return HostDriver()
+    from engine_plugin.memory._cuda_driver import CudaDriver
+
+    return CudaDriver(torch.cuda.current_device() if device.index is None else device.index)

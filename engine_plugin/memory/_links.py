@@ -1,0 +1,39 @@
+"""How GPUs are joined, from NVML. It is asked by UUID: its indices ignore CUDA_VISIBLE_DEVICES."""
+
+from collections.abc import Sequence
+
+import pynvml
+
+from engine_plugin.memory._driver import Link
+
+# Where NVML is missing, or a container hides the other GPU, assume the slower link.
+# Mapping the workspace and the self-test then show whether there is one at all.
+_UNKNOWN: Link = "pcie"
+
+
+def nvml_links(own: str, others: Sequence[str]) -> list[Link]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return [_UNKNOWN] * len(others)
+    try:
+        return [_link(own, other) for other in others]
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _link(own: str, other: str) -> Link:
+    if _status(own, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK:
+        return "nvlink"
+    writes = _status(own, other, pynvml.NVML_P2P_CAPS_INDEX_WRITE)
+    if writes == pynvml.NVML_P2P_STATUS_UNKNOWN:
+        return _UNKNOWN
+    return "pcie" if writes == pynvml.NVML_P2P_STATUS_OK else "none"
+
+
+def _status(own: str, other: str, capability: int) -> int:
+    try:
+        gpus = [pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in (own, other)]
+        return int(pynvml.nvmlDeviceGetP2PStatus(*gpus, capability))
+    except pynvml.NVMLError:
+        return int(pynvml.NVML_P2P_STATUS_UNKNOWN)
