@@ -14,8 +14,8 @@ from engine_plugin.memory._driver import open_driver
 def device_tensor(shape, dtype, kind="plain"):
     """An uninitialised tensor on this rank's device.
 
-    "plain" is an allocation of its own, as from cudaMalloc. "vmm" straddles two or more physical chunks, as
-    in an expandable segment. "private" cannot be exported; on the emulator no ordinary tensor can be.
+    "plain" is an allocation of its own, like torch's segments. "vmm" straddles two or more physical chunks,
+    as in an expandable segment. "private" cannot be exported; on the emulator no ordinary tensor can be.
     """
     emulate = not torch.cuda.is_available()
     if emulate and kind == "private":
@@ -24,7 +24,7 @@ def device_tensor(shape, dtype, kind="plain"):
     driver = _driver(emulate, exportable={"plain": True, "vmm": True, "private": False}[kind])
     with ExitStack() as memory:
         if kind == "plain":
-            address = driver.allocate(size)
+            address = driver.allocate(size + -size % driver.granularity())
             memory.callback(driver.free, address)
         else:
             address = _straddling_chunks(driver, size, memory)

@@ -1,10 +1,10 @@
 """A pool of long-lived worker processes that play the ranks of a test, watched from outside.
 
-    def sums_ranks(ctx, offset):               # at module level, so that a worker can import it
-        return sum(gather(ctx.group, ctx.rank + offset))
+    def shifted_rank(ctx, offset):  # at module level, so that a worker can import it
+        return ctx.rank + offset
 
-    def test_sum(ranks):
-        assert ranks.run(3, sums_ranks, 1) == [6, 6, 6]
+    def test_shift(ranks):
+        assert ranks.run(3, shifted_rank, 10) == [10, 11, 12]
 
 Arguments and results are pickled: return CPU tensors. `worker.Context` says what `ctx` holds.
 """
@@ -98,7 +98,9 @@ class Ranks:
             self._resources.enter_context(mps_daemon())
         # The fork server imports torch once for all pools, so another environment needs a new process.
         starter = multiprocessing.get_context("spawn" if self._env else "forkserver")
-        multiprocessing.set_forkserver_preload(["torch", "pytest", "engine_plugin", worker.__name__])
+        # With a GPU it imports no more than that: CUDA does not survive a fork once anything has touched it.
+        preloaded = ["torch", "pytest"] if torch.cuda.is_available() else ["torch", worker.__name__]
+        multiprocessing.set_forkserver_preload(preloaded)
         with mock.patch.dict(os.environ, self._env):
             if not self._shares_sms:
                 os.environ.pop("CUDA_MPS_PIPE_DIRECTORY", None)
