@@ -1,0 +1,134 @@
+"""Topology from a pretend machine of eight GPUs, and from the one that the tests run on."""
+
+import dataclasses
+import functools
+import socket
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+from engine_plugin.memory import _topology
+from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.memory._driver import DeviceFacts
+from engine_plugin.memory._links import nvml_links
+from engine_plugin.memory._topology import Topology, discover
+from tests.memory.rig import rig
+
+UUIDS = [f"GPU-{letter * 8}" for letter in "abcdefgh"]
+
+
+@dataclasses.dataclass
+class Machine:
+    """GPUs are joined when they fall in the same run of `nvlink_island`, or of `pcie_island`."""
+
+    gpus: tuple  # by rank
+    nvlink_island: int = 8
+    pcie_island: int = 8
+    nvml: str = "whole"  # or "missing", or "own GPU", as in a container that was given one
+    hosts: tuple = ()
+    changed: dict = dataclasses.field(default_factory=dict)  # facts of the last rank's GPU
+
+
+def discover_on(ctx, machine):
+    own = machine.gpus[ctx.rank]
+
+    def start():
+        if machine.nvml == "missing":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    def by_uuid(uuid):
+        if machine.nvml == "own GPU" and uuid != UUIDS[own]:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return UUIDS.index(uuid)
+
+    def status(first, second, capability):
+        island = {
+            pynvml.NVML_P2P_CAPS_INDEX_NVLINK: machine.nvlink_island,
+            pynvml.NVML_P2P_CAPS_INDEX_WRITE: machine.pcie_island,
+        }[capability]
+        joined = first // island == second // island
+        return pynvml.NVML_P2P_STATUS_OK if joined else pynvml.NVML_P2P_STATUS_NOT_SUPPORTED
+
+    patch = ctx.monkeypatch
+    patch.setattr(pynvml, "nvmlInit", start)
+    patch.setattr(pynvml, "nvmlShutdown", lambda: None)
+    patch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", by_uuid)
+    patch.setattr(pynvml, "nvmlDeviceGetP2PStatus", status)
+    patch.delattr(pynvml, "nvmlDeviceGetHandleByIndex")
+    patch.setattr(socket, "gethostname", lambda: f"container-{ctx.rank}")
+    if machine.hosts:
+        patch.setattr(_topology, "host_identity", lambda: machine.hosts[ctx.rank])
+    facts = DeviceFacts(UUIDS[own], "H100", 90, 132, 13000)
+    if ctx.rank == ctx.world - 1:
+        facts = dataclasses.replace(facts, **machine.changed)
+    driver = SimpleNamespace(facts=facts, links=functools.partial(nvml_links, facts.uuid))
+    return discover(Bootstrap(ctx.group, ctx.device), driver)
+
+
+MACHINES = {
+    "nvlink": (Machine((0, 1, 2, 3)), {}),
+    "one rank": (Machine((5,)), {}),
+    "pcie": (Machine((0, 1), nvlink_island=1), {"kind": "pcie"}),
+    "two islands": (Machine((2, 3, 4, 5), nvlink_island=4), {"kind": "pcie"}),
+    # CUDA numbers these GPUs 0 and 1 either way, whether CUDA_VISIBLE_DEVICES holds indices or UUIDs.
+    "visible 3,1": (Machine((3, 1), nvlink_island=2), {"kind": "pcie"}),
+    "visible 7,6": (Machine((7, 6), nvlink_island=2, pcie_island=2), {}),
+    "no peer access": (
+        Machine((0, 1, 4), nvlink_island=4, pcie_island=4),
+        {"kind": "none", "reason": "no peer access from rank 0 (GPU-aaaaaaaa) to rank 2 (GPU-eeeeeeee)"},
+    ),
+    "shared": (Machine((0, 0, 0, 1)), {"kind": "shared", "ranks_per_gpu": 3}),
+    "two hosts": (
+        Machine((0, 1, 0, 1), hosts=("a", "a", "b", "b")),
+        {"kind": "none", "reason": "the ranks are on 2 hosts (ranks 0, 1; ranks 2, 3)"},
+    ),
+    "mixed models": (
+        Machine((0, 1), changed={"name": "A100", "arch": 80}),
+        {
+            "kind": "none",
+            "reason": "the GPU models differ: H100 (sm_90) on rank 0 and A100 (sm_80) on rank 1",
+            "arch": 80,
+        },
+    ),
+    "fewer SMs": (Machine((0, 1), changed={"sms": 114}), {"sms": 114}),
+    "no NVML": (Machine((0, 1), nvml="missing"), {"kind": "pcie"}),
+    "one GPU a container": (Machine((0, 1), nvml="own GPU"), {"kind": "pcie"}),
+}
+
+
+@pytest.mark.parametrize(("machine", "differences"), MACHINES.values(), ids=MACHINES)
+def test_every_rank_finds_the_same_topology(ranks, machine, differences):
+    expected = dataclasses.replace(Topology("nvlink", "", "H100", 90, 132, 13000, 1), **differences)
+    world = len(machine.gpus)
+    assert ranks.run(world, discover_on, machine) == [expected] * world
+
+
+def discover_here(ctx):
+    with rig(ctx) as (bootstrap, driver):
+        return discover(bootstrap, driver)
+
+
+def test_the_topology_of_this_machine(ranks):
+    first, second = ranks.run(2, discover_here)
+    assert first == second
+    if not torch.cuda.is_available():
+        assert first == Topology("nvlink", "", "emulated GPU", 90, 4, 0, 1)
+    elif torch.cuda.device_count() == 1:
+        assert (first.kind, first.ranks_per_gpu) == ("shared", 2)
+
+
+def ask_nvml_for_this_gpu(ctx):
+    with rig(ctx) as (_, driver):
+        pynvml.nvmlInit()
+        assert (
+            pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByUUID(driver.facts.uuid)) == driver.facts.uuid
+        )
+        pynvml.nvmlShutdown()
+        assert driver.links(["GPU-00000000-0000-0000-0000-000000000000"]) == ["pcie"]
+
+
+@pytest.mark.gpu
+def test_nvml_knows_the_gpu_by_the_drivers_uuid(ranks):
+    ranks.run(1, ask_nvml_for_this_gpu)
