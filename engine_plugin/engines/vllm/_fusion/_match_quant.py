@@ -1,0 +1,122 @@
+"""Finding the activation quantisations in a graph: vLLM's compiled ops, and what `QuantFP8` traces to."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
+from torch.fx import Graph, Node
+
+from engine_plugin._formats import FP8_GROUP
+
+from ._graph import CONVERT, aten, before_float, has_width, operand, readers, results, source, value
+
+_FP8 = torch.float8_e4m3fn
+_FP8_MAX = 448.0
+_MIN_SCALE = 1.0 / (_FP8_MAX * 512.0)
+_GROUP_OPTIONS = {"group_size": FP8_GROUP, "eps": 1e-10, "fp8_min": -_FP8_MAX, "fp8_max": _FP8_MAX}
+
+
+@dataclass(frozen=True)
+class QuantSite:
+    """One quantisation of `input`, in the terms of `Quant`, and the nodes that hold its results."""
+
+    input: Node
+    kind: str
+    layout: str = ""
+    given_scale: Node | None = None
+    quant: list[Node] = field(default_factory=list)
+    scale: list[Node] = field(default_factory=list)
+
+    @property
+    def format(self) -> tuple[str, str, Node | None]:
+        """Equal for two sites that give the same results from the same input."""
+        return self.kind, self.layout, source(self.given_scale)
+
+
+def find_quants(graph: Graph) -> dict[Node, list[QuantSite]]:
+    """The quantisations whose formats the kernels can write, by the node whose values they read."""
+    found = defaultdict(list)
+    for node in graph.nodes:
+        site = _compiled_op(node) if node.target is auto_functionalized else _traced(node)
+        if site is not None and (site.given_scale is None or _is_one_float(site.given_scale)):
+            found[source(site.input)].append(site)
+    return found
+
+
+def _is_one_float(node: Node) -> bool:
+    scale = value(node)
+    return scale.dtype == torch.float32 and isinstance(scale.numel(), int) and scale.numel() == 1
+
+
+def _compiled_op(node: Node) -> QuantSite | None:
+    # By name, since a build of vLLM registers only the ops that its hardware has.
+    name = str(node.args[0])
+    args: dict[str, Node] = node.kwargs  # type: ignore[assignment]
+    quant, scale = results(node, 1), results(node, 2)
+    if name == "_C.static_scaled_fp8_quant.default":
+        return QuantSite(args["input"], "static_fp8", "", args["scale"], quant)
+    if name == "_C.dynamic_per_token_scaled_fp8_quant.default" and args.get("scale_ub") is None:
+        return QuantSite(args["input"], "token_fp8", "", None, quant, scale)
+    if name == "_C.scaled_fp4_quant.out":
+        layout = "128x4" if args["is_sf_swizzled_layout"] else "linear"
+        # The op's scale buffer is declared as integers, and every reader views it as FP8.
+        scale = [
+            user if operand(user, aten.view.dtype, _FP8) else held for held in scale for user in held.users
+        ]
+        return QuantSite(args["input"], "nvfp4", layout, args["input_scale"], quant, scale)
+    if any(node.kwargs.get(option) != wanted for option, wanted in _GROUP_OPTIONS.items()):
+        return None
+    if name == "_C.per_token_group_fp8_quant_packed.default":
+        return QuantSite(args["input"], "group_fp8", "ue8m0", None, quant, scale)
+    if name == "_C.per_token_group_fp8_quant.default" and not args["scale_ue8m0"]:
+        layout = "column" if args["dummy_is_scale_transposed"] else "row"
+        return QuantSite(args["input"], "group_fp8", layout, None, quant, scale)
+    return None
+
+
+def _traced(node: Node) -> QuantSite | None:
+    clamped = operand(node, CONVERT, _FP8)
+    scaled = operand(operand(clamped, aten.clamp_max.default, _FP8_MAX), aten.clamp_min.default, -_FP8_MAX)
+    if scaled is None or scaled.target not in (aten.mul.Tensor, aten.div.Tensor):
+        return None
+    x, factor = before_float(scaled.args[0]), scaled.args[1]
+    if scaled.target is aten.div.Tensor:
+        if not _is_dynamic_scale(factor, x) or not has_width(x, FP8_GROUP):
+            return None
+        transposed = _column_major_copy(factor, scaled)
+        return QuantSite(
+            x, "group_fp8", "column" if transposed else "row", None, [node], [transposed or factor]
+        )
+    scale = operand(factor, aten.reciprocal.default)
+    if scale is None:
+        return None
+    if _is_dynamic_scale(scale, x):
+        return QuantSite(x, "token_fp8", "", None, [node], [scale])
+    return QuantSite(x, "static_fp8", "", scale, [node])
+
+
+def _is_dynamic_scale(scale: object, x: Node) -> bool:
+    """Whether `scale` is `max(amax / 448, floor)`, with one value for each row of `x`."""
+    largest = before_float(
+        operand(operand(scale, aten.clamp_min.default, _MIN_SCALE), aten.div.Tensor, _FP8_MAX)
+    )
+    magnitudes = operand(largest, aten.amax.default, [-1], True) or operand(
+        operand(largest, aten.unsqueeze.default, -1), aten.amax.default, [-1]
+    )
+    return operand(magnitudes, aten.abs.default) is x
+
+
+def _column_major_copy(scale: Node, division: Node) -> Node | None:
+    """The result of `scale.t().contiguous().t()`, where nothing else but `division` reads `scale`."""
+    node, chain = scale, (aten.permute.default, aten.clone.default, aten.permute.default)
+    for target in chain:
+        users = [user for user in readers(node) if user is not division]
+        if len(users) != 1 or users[0].target is not target:
+            return None
+        if target is aten.permute.default and users[0].args[1] not in ([1, 0], [-1, -2]):
+            return None
+        if node is not scale and users[0].args[0] is not node:
+            return None
+        node = users[0]
+    return node

@@ -1,0 +1,151 @@
+"""The MoE hand-over: one custom op runs the experts, takes their unweighted rows and calls our kernel.
+
+The rows lie in a workspace that every MoE layer shares. They never leave the op, so no compiler can put
+another layer between the kernel that writes them and the kernel that reads them.
+"""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe import MoERunner
+from vllm.model_executor.layers.fused_moe.moe_output import UnfinalizedMoEOutput
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import get_layer_from_name
+from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name, direct_register_custom_op
+
+from engine_plugin.engines.vllm._state import tp_communicator
+
+from ._moe_index import route_index
+from ._moe_support import why_not_experts
+
+_Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+_receiving = ContextVar("tpfuse_receiving_rows", default=False)
+
+
+def hand_over(runner: MoERunner, enabled: bool) -> None:
+    """Choose the path that `runner.forward` takes. Dynamo reads the choice as a constant."""
+    runner.tpfuse_hands_over = enabled
+
+
+def wrap_forward(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`MoERunner.forward`. On the class it reaches every subclass, and leaves `register_oot` free."""
+
+    def forward(
+        self: MoERunner,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        input_ids: Tensor | None = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        if (
+            getattr(self, "tpfuse_hands_over", False)
+            and shared_experts_input is None
+            and not self.moe_config.skip_final_all_reduce
+            and hidden_states.dim() == 2
+            and hidden_states.shape[1] == self.moe_config.hidden_dim
+        ):
+            layer_name = self._encode_layer_name()
+            return torch.ops.tpfuse.vllm_moe(hidden_states, router_logits, input_ids, layer_name)  # type: ignore[no-any-return]
+        return stock(self, hidden_states, router_logits, input_ids, shared_experts_input)
+
+    return forward
+
+
+def wrap_route_major(stock: Callable[..., UnfinalizedMoEOutput]) -> Callable[..., UnfinalizedMoEOutput]:
+    """`route_major_moe_output`, with a cheaper index when the rows are for us."""
+
+    @functools.wraps(stock)
+    def route_major_moe_output(
+        routes: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None
+    ) -> UnfinalizedMoEOutput:
+        if not _receiving.get():
+            return stock(routes, topk_weights, topk_ids, expert_map)
+        rows = routes.view(topk_ids.numel(), routes.shape[-1])
+        return UnfinalizedMoEOutput(rows, topk_weights, route_index(topk_ids, expert_map), route_major=True)
+
+    return route_major_moe_output
+
+
+def _run_experts(
+    hidden_states: Tensor, router_logits: Tensor, input_ids: Tensor | None, layer_name: LayerNameType
+) -> dict[str, Any]:
+    """Run a layer up to its second GEMM. Returns the arguments that `moe_finalize` takes."""
+    runner = get_layer_from_name(_resolve_layer_name(layer_name))
+    tokens = hidden_states.shape[0]
+    shared_input = None if runner.shared_experts is None else hidden_states
+    run = functools.partial(runner._forward_impl, hidden_states, router_logits, shared_input, input_ids)
+    handed: list[UnfinalizedMoEOutput] = []
+    # Above this many tokens the experts run in chunks, each of which overwrites the last one's rows.
+    one_launch = runner.moe_config.defer_moe_finalize_max_num_tokens
+    if 0 <= one_launch < tokens or why_not_experts(runner):
+        result = run()
+    else:
+        experts = runner.routed_experts.quant_method.moe_kernel.fused_experts
+        experts.post_gemm2_hook = lambda unfinalized, _output: handed.append(unfinalized)
+        token = _receiving.set(True)
+        try:
+            # When this returns, the stream has also waited for the shared expert's.
+            result = run()
+        finally:
+            _receiving.reset(token)
+            experts.post_gemm2_hook = None
+    shared, routed = result if isinstance(result, tuple) else (None, result)
+    if handed:
+        (unfinalized,) = handed
+        rows, weights = unfinalized.gemm2_permuted, unfinalized.expert_weights
+        index = unfinalized.expanded_idx_to_permuted_idx
+    else:
+        # The experts finalized after all, which leaves one row a token.
+        rows, weights, index = routed, None, route_index(routed[:, :1], None)
+    # Whatever the runner holds as a shared expert is a partial sum: vLLM too adds it before the allreduce.
+    # A model adds a replicated one to this op's result.
+    scale = float(runner.routed_scaling_factor)
+    return {"rows": rows, "index": index, "weights": weights, "shared": shared, "routed_scale": scale}
+
+
+def _moe(
+    hidden_states: Tensor, router_logits: Tensor, input_ids: Tensor | None, layer_name: LayerNameType
+) -> Tensor:
+    comm = tp_communicator()
+    if comm is None:
+        raise RuntimeError("tpfuse: a MoE layer ran after its tensor-parallel group was destroyed")
+    return comm.moe_finalize(**_run_experts(hidden_states, router_logits, input_ids, layer_name))
+
+
+def _moe_fake(hidden_states: Tensor, *_: Any) -> Tensor:
+    return hidden_states.new_empty(hidden_states.shape)
+
+
+def _moe_norm(
+    hidden_states: Tensor,
+    router_logits: Tensor,
+    input_ids: Tensor | None,
+    layer_name: LayerNameType,
+    **sink: Any,
+) -> _Outputs:
+    source = _run_experts(hidden_states, router_logits, input_ids, layer_name)
+    return torch.ops.tpfuse.moe_finalize_norm.default(**source, **sink)  # type: ignore[no-any-return]
+
+
+def _moe_norm_fake(hidden_states: Tensor, *_: Any, **sink: Any) -> _Outputs:
+    return torch.ops.tpfuse.all_reduce_norm.default(hidden_states, **sink)  # type: ignore[no-any-return]
+
+
+_library = torch.library.Library("tpfuse", "FRAGMENT")
+_tags = (torch.Tag.needs_exact_strides,)
+direct_register_custom_op("vllm_moe", _moe, fake_impl=_moe_fake, target_lib=_library, tags=_tags)
+
+# The layer's arguments, then those of `tpfuse.all_reduce_norm` by keyword.
+_layer_arguments = torch.library.infer_schema(_moe, mutates_args=()).rpartition(") ->")[0]
+_library.define(
+    f"vllm_moe_norm{_layer_arguments}, *, Tensor? residual, Tensor weight, float eps, str comm, "
+    "float weight_bias, Tensor? pre_weight, str quant, str quant_layout, Tensor? quant_scale, str outputs"
+    ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    tags=_tags,
+)
+_library.impl("vllm_moe_norm", _moe_norm, "CompositeExplicitAutograd")
+torch.library.register_fake("tpfuse::vllm_moe_norm", _moe_norm_fake, lib=_library)

@@ -1,0 +1,45 @@
+"""The row index for experts that write route (t, k) to row `t * top_k + k`.
+
+vLLM builds it anew at every call, with one kernel, or five under expert parallelism. That would cost more
+launches than the hand-over saves. Here it takes none, or one.
+"""
+
+from typing import Any
+
+import torch
+from vllm.triton_utils import tl, triton
+
+_BLOCK = 1024
+
+# CUDA graphs hold these addresses, so no entry is ever dropped.
+_counts: dict[tuple[torch.device, int], torch.Tensor] = {}
+
+
+def route_index(expert_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
+    """`[tokens, top_k]` row numbers, with -1 where the expert is on another rank. Not to be written to."""
+    routes = expert_ids.numel()
+    if expert_map is None:
+        return _count_to(routes, expert_ids.device).view(expert_ids.shape)
+    index = torch.empty(expert_ids.shape, dtype=torch.int32, device=expert_ids.device)
+    _local_routes[(triton.cdiv(routes, _BLOCK),)](expert_ids.contiguous(), expert_map, index, routes, _BLOCK)
+    return index
+
+
+def _count_to(end: int, device: torch.device) -> torch.Tensor:
+    # Made at the first forward pass: memory taken while the weights load is discarded by a deep sleep.
+    key = device, triton.next_power_of_2(end)
+    if key not in _counts:
+        count = torch.arange(key[1], dtype=torch.int32, device=device)
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return count[:end]  # Filled only when this graph replays, so of no use to any other call.
+        _counts[key] = count
+    return _counts[key][:end]
+
+
+@triton.jit(do_not_specialize=["routes"])  # type: ignore[untyped-decorator]
+def _local_routes(expert_ids: Any, expert_map: Any, index: Any, routes: Any, block: tl.constexpr) -> None:
+    route = tl.program_id(0) * block + tl.arange(0, block)
+    # The router marks a padding token with expert -1.
+    expert = tl.load(expert_ids + route, mask=route < routes, other=-1)
+    local = tl.load(expert_map + expert, mask=expert >= 0, other=-1)
+    tl.store(index + route, tl.where(local >= 0, route, -1), mask=route < routes)

@@ -1,0 +1,186 @@
+"""The post-grad pass that folds the residual, the norm and a quantisation into the collective before them."""
+
+import inspect
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch._prims_common import is_contiguous_or_false
+from torch.fx import Graph, Node, map_arg
+from vllm.compilation.passes.inductor_pass import InductorPass
+
+from engine_plugin._formats import FP4_GROUP, FP8_GROUP, quantized_layouts
+from engine_plugin._version import __version__
+
+from . import _graph, _match_norm, _match_quant
+from ._graph import aten, has_width, known_at, readers, same_sizes, value
+from ._match_norm import NormSite, find_norm
+from ._match_quant import QuantSite, find_quants
+
+_OUTPUTS = ("sum", "residual", "norm", "quant", "scale")
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class NormFusionPass(InductorPass):  # type: ignore[misc]
+    """Rewrites the allreduces of one group, and the MoE layers that end in one.
+
+    A warm compile cache skips the pass, so it creates nothing: the graph holds only the communicator's name.
+    """
+
+    def __init__(self, group_name: str, comm_name: str) -> None:
+        self.group_name = group_name
+        self.comm_name = comm_name
+
+    def uuid(self) -> str:
+        modules = (sys.modules[__name__], _graph, _match_norm, _match_quant)
+        sources = [inspect.getsource(module) for module in modules]
+        return str(self.hash_source(__version__, self.group_name, self.comm_name, *sources))
+
+    def __call__(self, graph: Graph) -> None:
+        quants = find_quants(graph)
+        fused = []
+        for node in [node for node in graph.nodes if self._is_collective(node)]:
+            site = find_norm(node)
+            if site is not None:
+                fused.append(self._fuse(node, site, [q for norm in site.norm for q in quants.get(norm, [])]))
+        # Only now is it plain which outputs anything still reads.
+        graph.eliminate_dead_code()
+        for call in fused:
+            if call is not None and call.users:
+                _ask_only_for_used(call)
+
+    def _is_collective(self, node: Node) -> bool:
+        if node.target is torch.ops.vllm.all_reduce.default:
+            if node.args[1] != self.group_name:
+                return False
+        elif str(node.target) != "tpfuse.vllm_moe.default":
+            return False
+        x = value(node)
+        return x.dtype in _DTYPES and x.dim() >= 2 and isinstance(x.shape[-1], int)
+
+    def _fuse(self, collective: Node, site: NormSite, quants: list[QuantSite]) -> Node | None:
+        quants = [quant for quant in quants if _fits(quant, collective)]
+        quants = [quant for quant in quants if quant.format == quants[0].format]
+        if not quants and any(_is_fp4_quant(reader) for norm in site.norm for reader in readers(norm)):
+            # Padded FP4 rows: vLLM's own pass writes them from the collective, which we cannot.
+            return None
+        replaced = {
+            "sum" if site.residual else "residual": [collective],
+            **({"residual": site.new_residual} if site.residual else {}),
+            "norm": site.norm,
+            "quant": [node for quant in quants for node in quant.quant],
+            "scale": [node for quant in quants for node in quant.scale],
+        }
+        if not all(_one_free_size(node) for nodes in replaced.values() for node in nodes):
+            return None
+        graph = collective.graph
+        with graph.inserting_before(collective):
+            call = self._fused_call(collective, site, quants[0] if quants else None)
+            for name, nodes in replaced.items():
+                output = _call(graph, operator.getitem, call, _OUTPUTS.index(name))
+                for node in nodes:
+                    node.replace_all_uses_with(_viewed_as(output, value(node)))
+        return call
+
+    def _fused_call(self, collective: Node, site: NormSite, quant: QuantSite | None) -> Node:
+        graph, width = collective.graph, value(collective).shape[-1]
+
+        def shaped(node: Any, *shape: int) -> Node | None:
+            known = known_at(collective, node)
+            return known and _reshaped(known, shape)
+
+        sink = {
+            "residual": shaped(site.residual, -1, width),
+            "weight": shaped(site.weight, width),
+            "eps": site.eps,
+            "comm": self.comm_name,
+            "weight_bias": site.weight_bias,
+            "pre_weight": shaped(site.pre_weight, width),
+            "quant": quant.kind if quant else "",
+            "quant_layout": quant.layout if quant else "",
+            "quant_scale": known_at(collective, quant.given_scale) if quant else None,
+            "outputs": "sum,residual,norm" + (",quant" if quant else ""),
+        }
+        if collective.target is torch.ops.vllm.all_reduce.default:
+            x = shaped(collective.args[0], -1, width)
+            return _call(graph, torch.ops.tpfuse.all_reduce_norm.default, x, **sink)
+        return _call(graph, torch.ops.tpfuse.vllm_moe_norm.default, *collective.args, **sink)
+
+
+def _fits(quant: QuantSite, collective: Node) -> bool:
+    """Whether the kernel would write exactly the buffers that `quant` does: no padding, the same strides."""
+    x = value(collective)
+    width = x.shape[-1]
+    if quant.given_scale is not None and not known_at(collective, quant.given_scale):
+        return False
+    if width % {"group_fp8": FP8_GROUP, "nvfp4": FP4_GROUP}.get(quant.kind, 1):
+        return False
+    if quant.kind in ("token_fp8", "nvfp4") and not has_width(quant.input, width):
+        return False
+    layouts = quantized_layouts(x.shape, quant.kind, quant.layout)
+    with x.fake_mode:
+        return all(
+            _same_memory(layout.empty(x.device), value(node))
+            for layout, nodes in zip(layouts, (quant.quant, quant.scale), strict=True)
+            if layout is not None
+            for node in nodes
+        )
+
+
+def _same_memory(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    if ours.dtype == theirs.dtype and same_sizes(ours.shape, theirs.shape):
+        # A dimension of one element has no stride to speak of.
+        long = [dim for dim, size in enumerate(ours.shape) if not same_sizes([size], [1])]
+        return same_sizes([ours.stride(dim) for dim in long], [theirs.stride(dim) for dim in long])
+    sizes = [[tensor.numel() * tensor.element_size()] for tensor in (ours, theirs)]
+    return is_contiguous_or_false(ours) and is_contiguous_or_false(theirs) and same_sizes(*sizes)
+
+
+def _is_fp4_quant(node: Node) -> bool:
+    return bool(node.args) and str(node.args[0]) == "_C.scaled_fp4_quant.out"
+
+
+def _one_free_size(node: Node) -> bool:
+    """Whether a reshape can name the shape of `node`, with -1 for the token count."""
+    return sum(not isinstance(size, int) for size in value(node).shape) <= 1
+
+
+def _call(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    node = graph.call_function(target, args, kwargs)
+    _trace(node)
+    return node
+
+
+def _trace(node: Node) -> None:
+    """Record what tracing would have: the passes after ours and Inductor read it."""
+    args, kwargs = map_arg((node.args, node.kwargs), value)
+    with detect_fake_mode(args):  # type: ignore[union-attr]
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+    # Without this, Inductor is free to give a custom op its inputs with other strides.
+    node.meta["eager_input_vals"] = args, kwargs
+
+
+def _reshaped(node: Node, shape: Any) -> Node:
+    sizes = [size if isinstance(size, int) else -1 for size in shape]
+    if [size if isinstance(size, int) else -1 for size in value(node).shape] == sizes:
+        return node
+    return _call(node.graph, aten.reshape.default, node, sizes)
+
+
+def _viewed_as(node: Node, like: torch.Tensor) -> Node:
+    if value(node).dtype != like.dtype:
+        node = _call(node.graph, aten.view.dtype, node, like.dtype)
+    return _reshaped(node, like.shape)
+
+
+def _ask_only_for_used(call: Node) -> None:
+    used = {_OUTPUTS[user.args[1]] for user in call.users}  # type: ignore[index]
+    if "scale" in used:
+        used.add("quant")
+    call.update_kwarg("outputs", ",".join(name for name in _OUTPUTS[:4] if name in used))
+    _trace(call)
+    for user in call.users:
+        _trace(user)
