@@ -1,16 +1,19 @@
 """Runs real vLLM on small random models, with transformers as the oracle.
 
-Without a GPU vLLM runs on the CPU in fp32, and tpfuse in its emulator. With one, all ranks share GPU 0 in bf16.
+Without a GPU vLLM runs on the CPU in fp32, and tpfuse in its emulator. With one, all ranks share it in bf16.
 Every engine gets its own folder and ports, so tests can run side by side.
 """
 
 import contextlib
 import dataclasses
+import fcntl
+import functools
 import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -48,8 +51,9 @@ SMALL = {
 }
 SMALL_MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
 
-# The options that this machine needs. vLLM gives the ranks on one GPU no SMs of their own, so grids stay small.
-MACHINE_OPTIONS = {"max_sms": 16} if ON_GPU else {"emulate": True}
+# What this machine needs. vLLM gives the ranks on one GPU no SMs of their own, so grids are small.
+# Timings beside other engines would give another plan on each run.
+MACHINE_OPTIONS = {"max_sms": 16, "tune": False} if ON_GPU else {"emulate": True}
 
 # "graphs" is vLLM's default on a GPU: compiled, with full and piecewise CUDA graphs. A CPU only compiles.
 MODES = {
@@ -119,7 +123,7 @@ def _margin(logits, chosen):
 
 
 def engine_arguments(model, *, tpfuse=(), mode="eager", **overrides):
-    """Keywords for `vllm.LLM`. `tpfuse` holds options on top of `MACHINE_OPTIONS`; None turns the plugin off."""
+    """Keywords for `vllm.LLM`. `tpfuse` adds to `MACHINE_OPTIONS`, and None turns the plugin off."""
     plugin = {} if tpfuse is None else {"additional_config": {"tpfuse": {**MACHINE_OPTIONS, **dict(tpfuse)}}}
     return {
         "model": str(model.path),
@@ -151,8 +155,20 @@ def environment(folder, **extra):
     }
 
 
+@functools.cache
+def _gpu_lock():
+    return Path(tempfile.gettempdir(), f"tpfuse-engines-{os.getuid()}.lock").open("w")
+
+
+def wait_for_other_engines():
+    """Call before a worker is made to die: under MPS that can take the GPU's other clients with it."""
+    if ON_GPU:
+        fcntl.flock(_gpu_lock(), fcntl.LOCK_EX)
+
+
 @contextlib.contextmanager
 def _process_tree(command, log, env):
+    fcntl.flock(_gpu_lock(), fcntl.LOCK_SH)
     with log.open("w") as file:
         process = subprocess.Popen(
             command, env=env, cwd=log.parent, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
@@ -166,6 +182,7 @@ def _process_tree(command, log, env):
                 process.wait(20)
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        fcntl.flock(_gpu_lock(), fcntl.LOCK_UN)
         print(log.read_text(errors="replace"))  # pytest shows it when the test fails
 
 

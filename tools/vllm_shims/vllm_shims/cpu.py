@@ -1,7 +1,7 @@
 """Runs the Python of vLLM's CUDA wheel on a CPU, with its Triton kernels in Triton's interpreter.
 
 The wheel has no compiled CPU operators, so the few that a small model needs are written in torch here.
-Compilation, collectives and MoE layers keep the shape that they have on a GPU, since that is what tpfuse sees.
+Compilation, collectives and MoE layers keep the shape that they have on a GPU, which is what tpfuse sees.
 """
 
 import os
@@ -69,6 +69,7 @@ def _compile_as_on_a_gpu() -> None:
 
 def _use_triton_experts() -> None:
     from vllm import _custom_ops
+    from vllm.model_executor.layers import fused_moe
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.model_executor.layers.fused_moe.oracle import unquantized
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
@@ -76,6 +77,9 @@ def _use_triton_experts() -> None:
     unquantized._get_priority_backends = lambda *_, **__: [unquantized.UnquantizedMoeBackend.TRITON]
     TritonExperts._supports_current_device = staticmethod(lambda: True)
     TritonExperts.activation = _gated_silu
+    # The interpreter's cost is in the number of tiles, not their size.
+    tiles = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 256, "GROUP_SIZE_M": 1, "SPLIT_K": 1}
+    fused_moe.get_config = lambda: dict(tiles)
     MoERunner._select_forward = _opaque_moe_forward
     _custom_ops.moe_align_block_size = _group_rows_by_expert
     _custom_ops.moe_sum = _sum_expert_rows
