@@ -17,7 +17,11 @@ def shipped(folder: str) -> Path:
     """`csrc` or `configs`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
     beside = package.parent / folder
-    return beside if (package.parent / "pyproject.toml").exists() and beside.is_dir() else package / "_data" / folder
+    return (
+        beside
+        if (package.parent / "pyproject.toml").exists() and beside.is_dir()
+        else package / "_data" / folder
+    )
 
 
 def cache_folder(chosen: Path | None) -> Path:
@@ -42,7 +46,9 @@ def validated(model: type[Model], values: Any, origin: object) -> Model:
         return model.model_validate(values)
     except pydantic.ValidationError as error:
         problems = [
-            ": ".join(filter(None, [".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")]))
+            ": ".join(
+                filter(None, [".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")])
+            )
             for item in error.errors()
         ]
         raise ValueError(f"{origin}: {'; '.join(problems)}") from None

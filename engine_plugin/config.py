@@ -36,7 +36,7 @@ class Config(Options):
     tune: bool = True
     plan: Path | None = None
     transport: Literal["auto", "vmm", "ipc", "none"] = "auto"
-    workspace_bytes: ByteSize = Field(default=ByteSize(96 << 20), ge=1 << 20, le=8 << 30)
+    workspace_bytes: ByteSize = Field(default=ByteSize(64 << 20), ge=1 << 20, le=2 << 30)
     register_graph_buffers: bool = True
     dependent_launch: bool = True
     cache_dir: Path | None = None

@@ -1,0 +1,147 @@
+// One call on a channel: its epoch, the header that the ranks compare, and the only loop that waits for a
+// peer.
+//
+// Epoch. Every thread reads `progress` once. When it ends, each block adds its share, and the shares add up
+// to one epoch. A block adds only after all its threads have read, so every read in call n gives epoch n,
+// whichever of the other blocks' shares it includes; that is why a cached load will do.
+//
+// Two buffers. Call n uses the buffers of parity n. Rank A writes to them again in call n+2, which starts
+// after A's call n+1 has ended. That call waited for B's header n+1, which B sent after its own call n had
+// ended: reads, clears and all. "Ended" is the stream's order between kernels, or the dependent-launch wait;
+// either makes a kernel's accesses performed before the next one's. Each header has one writer and is one
+// 64-bit word, and it guards no data, so relaxed order at system scope is enough.
+#pragma once
+
+#include <numeric.cuh>
+#include <params.cuh>
+
+template <class S>
+class Call {
+ public:
+  static constexpr int kNobody = -1;
+
+  // Make it after starting the first tile's loads: the assembler waits for these at once.
+  DEVICE explicit Call(const Params& params)
+      : params_(params),
+        progress_(params.state->progress),
+        failed_(u32(params.state->failed)),
+        greeter_(ptx::block_index() == 0 && ptx::thread_index() < S::kWorld &&
+                 ptx::thread_index() != rank()) {}
+
+  DEVICE const Params& params() const { return params_; }
+  DEVICE u32 rank() const { return params_.rank; }
+  DEVICE u64 epoch() const { return progress_ >> kBlockBits; }
+  DEVICE bool failed() const { return failed_; }
+  DEVICE Control& control(u32 peer) const { return *reinterpret_cast<Control*>(params_.workspaces[peer]); }
+  DEVICE Control& own_control() const { return *reinterpret_cast<Control*>(params_.own_workspace); }
+
+  // Where this call's push (0) or pull (1) buffer lies in any rank's workspace.
+  DEVICE u32 buffer_offset(u32 kind) const {
+    return u32(sizeof(Control)) + (2 * kind + parity()) * params_.buffer_bytes;
+  }
+
+  // Sends the header. An exchange calls this before its first wait, which is for row 0.
+  DEVICE void greet(u32 row) const {
+    u64* slot = &control(ptx::thread_index() % kMaxRanks).headers[parity()][rank()];
+    ptx::store_system(slot, header(), greeter_ && row == 0 && !failed_);
+  }
+
+  // Counts the call as started, once its first sends are on their way.
+  DEVICE void check_in(u32 row) {
+    if (is_clerk() && row == 0) started_ = ptx::fetch_increment(&params_.state->started);
+  }
+
+  // Repeats `poll`, which names a peer that is still missing or kNobody, until all have come or the call
+  // fails.
+  template <class Poll>
+  DEVICE void wait(Poll poll) {
+    u64 since = 0;
+    for (u32 polls = 1;; ++polls) {
+      const int missing = poll();
+      // Riding along with the data's loads spares the header a round trip of its own.
+      if (greeter_) heard_ = header_from(ptx::thread_index());
+      if (missing == kNobody || failed_) return;
+      if (__builtin_expect(polls % kPollsPerCheck == 0, false)) check_on_peers(missing, since);
+      ptx::pause();
+    }
+  }
+
+  // A block barrier that also tells every thread if any has failed.
+  DEVICE void sync_block() { failed_ = ptx::sync_block_any(failed_); }
+
+  DEVICE void finish() {
+    if (greeter_ && heard_ != header()) {
+      const u32 peer = ptx::thread_index();
+      wait([&] { return is_current(heard_) ? kNobody : int(peer); });
+      if (!failed_ && heard_ != header()) fail(Failure::kMismatch, peer, heard_);
+    }
+    ptx::sync_block();
+    State& state = *params_.state;
+    if (ptx::thread_index() == 0) {
+      ptx::add(&state.progress, ptx::block_index() ? 1 : (1u << kBlockBits) - (ptx::grid_blocks() - 1));
+    }
+    if (is_clerk()) {
+      if (started_ != epoch() % (1u << 31)) fail(Failure::kOverlap, rank(), 0);
+      if (params_.counted_bytes) {
+        ptx::add(&state.calls[params_.strategy], 1);
+        ptx::add(&state.bytes[params_.strategy], params_.counted_bytes);
+      }
+    }
+  }
+
+ private:
+  static constexpr u32 kBlockBits = 12;
+  static constexpr u32 kPollsPerCheck = 64;
+  static constexpr u32 kEpochShift = 56;  // a peer is at most one call ahead, so eight bits of it are plenty
+  static_assert(kMaxBlocks < 1u << kBlockBits);
+
+  // The last warp does the book-keeping, since the first has the headers.
+  static DEVICE bool is_clerk() { return ptx::block_index() == 0 && ptx::thread_index() == S::kThreads - 1; }
+
+  DEVICE u32 parity() const { return u32(epoch()) & 1; }
+  DEVICE u64 header() const { return params_.header | epoch() << kEpochShift; }
+  DEVICE u64 header_from(u32 peer) const { return ptx::load_system(&own_control().headers[parity()][peer]); }
+  DEVICE bool is_current(u64 heard) const { return heard && (heard ^ header()) >> kEpochShift == 0; }
+
+  DEVICE void check_on_peers(u32 missing, u64& since) {
+    if (ptx::load_system(&params_.state->failed)) {
+      failed_ = true;
+      return;
+    }
+    // A peer that has sent no header is to blame before one that may only be waiting for it too.
+    Failure failure = Failure::kNone;
+    u64 heard = 0;
+    NO_UNROLL for (u32 peer = 0; peer < S::kWorld && failure == Failure::kNone; ++peer) {
+      if (peer == rank() || (heard = header_from(peer)) == header()) continue;
+      missing = peer;
+      if (is_current(heard)) failure = Failure::kMismatch;
+    }
+    const u64 now = ptx::nanoseconds();
+    if (!since) since = now;
+    if (failure == Failure::kNone && i64(now - since) > i64(ptx::load_system(&params_.state->timeout_ns))) {
+      failure = Failure::kTimeout;
+    }
+    if (failure != Failure::kNone) fail(failure, missing, heard);
+  }
+
+  // Only the first failure is reported: the rest follow from it.
+  DEVICE void fail(Failure failure, u32 peer, u64 peer_header) {
+    failed_ = true;
+    if (ptx::fetch_increment(&params_.state->reporters)) return;
+    ptx::store_system(&params_.state->failed, 1);
+    Status& status = *params_.status;
+    ptx::store_system(&status.peer, peer);
+    ptx::store_system(&status.epoch, epoch());
+    ptx::store_system(&status.own_header, header());
+    ptx::store_system(&status.peer_header, peer_header);
+    ptx::store_system(&status.timeout_ns, ptx::load_system(&params_.state->timeout_ns));
+    ptx::store_release(&status.failure, u64(failure));
+  }
+
+  const Params& params_;
+  const u64 progress_;
+  u32 failed_;          // not a bool, which would be converted, and so waited for, as soon as it is loaded
+  const bool greeter_;  // this thread trades headers with the rank of its own number
+  u32 started_ = 0;
+  u64 heard_ = 0;
+};

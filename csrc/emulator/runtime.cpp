@@ -1,0 +1,327 @@
+// Runs each CUDA thread as a fiber, on one host thread.
+//
+// Unseeded, it serves one rank whose peers are other processes: stores land at once and time is real.
+// Seeded, it runs every rank's stream, in a random order and on a virtual clock. System-scope stores then
+// land late, word by word, unless a release or the kernel's end drains them, and each launch starts as
+// early as a dependent launch may. Loads are never stale.
+#include <runtime.h>
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <memory>
+#include <random>
+#include <thread>
+#include <vector>
+
+namespace emulator {
+namespace {
+
+constexpr size_t kStackBytes = 64 << 10;
+
+struct Block;
+struct Launch;
+
+struct Fiber {
+  jmp_buf context;
+  Place place;
+  Block* block;
+};
+
+struct Barrier {
+  u32 round = 0;
+  std::vector<Fiber*> waiting;
+};
+
+struct Store {
+  void* to;
+  u64 value;
+  u32 unit;
+};
+
+struct Block {
+  Launch* launch;
+  Barrier barrier, cluster, warps[32];
+  u32 words[32][2][kWarp];
+  bool votes[2] = {};
+  std::vector<Store> in_flight;
+  std::vector<Fiber*> runnable, polling;
+  alignas(16) char shared[4096];
+};
+
+struct Stream {
+  std::deque<std::unique_ptr<Launch>> launches;
+  std::vector<std::pair<const char*, size_t>> own_memory;
+  u64 remote_bytes = 0;
+};
+
+struct Launch {
+  Stream* stream;
+  void (*kernel)(const void*);
+  std::vector<Pack> params;
+  u32 grid, threads, cluster;
+  u64 delay_ns, not_before = 0;
+  u32 running = 0, triggered = 0;
+  std::vector<Block> blocks;
+  std::vector<Fiber*> waiting_for_earlier;
+};
+
+std::map<u64, Stream> streams;
+std::vector<Fiber*> spare_fibers;
+Fiber* current;
+jmp_buf scheduler;
+std::mt19937_64 dice;
+bool seeded, progressed;
+u64 virtual_ns = 1;
+
+Launch& launch() { return *current->block->launch; }
+
+// _setjmp saves no signal mask, so a switch makes no system call.
+void suspend() {
+  if (!_setjmp(current->context)) _longjmp(scheduler, 1);
+}
+
+void resume(Fiber* fiber) {
+  current = fiber;
+  if (!_setjmp(scheduler)) _longjmp(fiber->context, 1);
+}
+
+void wake(std::vector<Fiber*>& fibers) {
+  for (Fiber* fiber : fibers) fiber->block->runnable.push_back(fiber);
+  fibers.clear();
+}
+
+void meet(Barrier& barrier, u32 expected) {
+  progressed = true;
+  if (barrier.waiting.size() + 1 < expected) {
+    barrier.waiting.push_back(current);
+    return suspend();
+  }
+  ++barrier.round;
+  wake(barrier.waiting);
+}
+
+void land(const Store& store) {
+  if (store.unit == 4) __atomic_store_n(static_cast<u32*>(store.to), u32(store.value), __ATOMIC_RELEASE);
+  if (store.unit == 8) __atomic_store_n(static_cast<u64*>(store.to), store.value, __ATOMIC_RELEASE);
+  progressed = true;
+}
+
+void drain(Block& block) {
+  for (const Store& store : block.in_flight) land(store);
+  block.in_flight.clear();
+}
+
+void land_some(Block& block) {
+  const u64 odds = 1 + dice() % 4;
+  std::erase_if(block.in_flight,
+                [&](const Store& store) { return dice() % odds == 0 && (land(store), true); });
+}
+
+// A fiber outlives its thread: making one costs system calls, and reusing it does not.
+void fiber_main() {
+  for (;;) {
+    suspend();
+    launch().kernel(launch().params.data());
+    --launch().running;
+    progressed = true;
+    spare_fibers.push_back(current);
+  }
+}
+
+Fiber* new_fiber() {
+  if (spare_fibers.empty()) {
+    ucontext_t context;
+    getcontext(&context);
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    context.uc_stack = {.ss_sp = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, flags, -1, 0),
+                        .ss_size = kStackBytes};
+    makecontext(&context, fiber_main, 0);
+    spare_fibers.push_back(current = new Fiber);
+    if (!_setjmp(scheduler)) setcontext(&context);
+  }
+  Fiber* fiber = spare_fibers.back();
+  spare_fibers.pop_back();
+  return fiber;
+}
+
+void start(Launch& launch) {
+  launch.blocks.resize(launch.grid);
+  launch.running = launch.grid * launch.threads;
+  for (u32 index = 0; index < launch.grid; ++index) {
+    Block& block = launch.blocks[index];
+    block.launch = &launch;
+    memset(block.shared, 0xee, sizeof block.shared);
+    for (u32 thread = 0; thread < launch.threads; ++thread) {
+      Fiber* fiber = new_fiber();
+      fiber->place = {thread, index, launch.grid};
+      fiber->block = &block;
+      block.runnable.push_back(fiber);
+    }
+  }
+  progressed = true;
+}
+
+// Runs the block's threads until each has ended, or waits, or has polled once. Seeded, it may stop sooner.
+void step(Block& block) {
+  wake(block.polling);
+  while (!block.runnable.empty()) {
+    if (seeded) {
+      if (dice() % 512 == 0) return;
+      std::swap(block.runnable[dice() % block.runnable.size()], block.runnable.back());
+    }
+    Fiber* fiber = block.runnable.back();
+    block.runnable.pop_back();
+    resume(fiber);
+  }
+}
+
+void step(Stream& stream) {
+  Launch& first = *stream.launches.front();
+  if (first.blocks.empty()) {
+    if (!first.not_before) first.not_before = nanoseconds() + first.delay_ns;
+    if (nanoseconds() < first.not_before) return;
+    start(first);
+  }
+  Launch* next = stream.launches.size() > 1 ? stream.launches[1].get() : nullptr;
+  const bool released = first.triggered == first.grid * first.threads;
+  if (next && next->blocks.empty() && !next->delay_ns && released) start(*next);
+  for (Launch* launch : {next, &first}) {
+    if (!launch) continue;
+    for (Block& block : launch->blocks) {
+      if (!seeded || dice() % 4) step(block);
+      if (seeded && dice() % 2) land_some(block);
+    }
+  }
+  if (first.running) return;
+  for (Block& block : first.blocks) drain(block);
+  stream.launches.pop_front();
+  if (next) wake(next->waiting_for_earlier);
+}
+
+void count_if_remote(const void* address, u32 bytes) {
+  Stream& stream = *launch().stream;
+  for (auto [start, size] : stream.own_memory) {
+    if (size_t(static_cast<const char*>(address) - start) < size) return;
+  }
+  stream.remote_bytes += bytes;
+}
+
+void check_alignment(const void* address, u32 bytes) {
+  if (reinterpret_cast<size_t>(address) % bytes == 0) return;
+  fprintf(stderr, "tpfuse emulator: misaligned access of %u bytes at %p\n", bytes, address);
+  abort();
+}
+
+}  // namespace
+
+const Place& place() { return current->place; }
+void* shared_memory(u32 block) { return launch().blocks[block].shared; }
+u32 cluster_start() { return place().block / launch().cluster * launch().cluster; }
+void sync_cluster() { meet(launch().blocks[cluster_start()].cluster, launch().cluster * launch().threads); }
+void let_next_kernel_start() { ++launch().triggered; }
+void note_progress() { progressed = true; }
+
+const u32* meet_warp(u32 word) {
+  Barrier& barrier = current->block->warps[place().thread / kWarp];
+  u32* words = current->block->words[place().thread / kWarp][barrier.round % 2];
+  words[place().thread % kWarp] = word;
+  meet(barrier, kWarp);
+  return words;
+}
+
+bool meet_block(bool vote) {
+  Block& block = *current->block;
+  bool& any = block.votes[block.barrier.round % 2];
+  any = vote || (!block.barrier.waiting.empty() && any);
+  meet(block.barrier, launch().threads);
+  return any;
+}
+
+void wait_for_earlier_kernels() {
+  if (launch().stream->launches.front().get() == &launch()) return;
+  launch().waiting_for_earlier.push_back(current);
+  suspend();
+}
+
+void load(void* to, const void* from, u32 bytes, u32 unit) {
+  check_alignment(from, bytes);
+  count_if_remote(from, bytes);
+  for (u32 i = 0; i < bytes / unit; ++i) {
+    if (unit == 4)
+      static_cast<u32*>(to)[i] = __atomic_load_n(static_cast<const u32*>(from) + i, __ATOMIC_ACQUIRE);
+    if (unit == 8)
+      static_cast<u64*>(to)[i] = __atomic_load_n(static_cast<const u64*>(from) + i, __ATOMIC_ACQUIRE);
+  }
+}
+
+void store(void* to, const void* from, u32 bytes, u32 unit, bool release) {
+  check_alignment(to, bytes);
+  count_if_remote(to, bytes);
+  if (release) drain(*current->block);
+  for (u32 at = 0; at < bytes; at += unit) {
+    Store store{static_cast<char*>(to) + at, 0, unit};
+    memcpy(&store.value, static_cast<const char*>(from) + at, unit);
+    seeded ? current->block->in_flight.push_back(store) : land(store);
+  }
+}
+
+u64 nanoseconds() {
+  return seeded ? virtual_ns
+                : std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+void pause() {
+  current->block->polling.push_back(current);
+  suspend();
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+// `delay_ns` keeps the stream idle before this kernel, as a late rank would.
+extern "C" void emulator_enqueue(u64 stream, void (*kernel)(const void*), const void* params,
+                                 u32 params_bytes, u32 grid, u32 threads, u32 cluster, u64 delay_ns) {
+  std::vector<Pack> copy(params_bytes / sizeof(Pack) + 1);
+  memcpy(copy.data(), params, params_bytes);
+  Stream& queue = streams[stream];
+  queue.launches.emplace_back(new Launch{&queue, kernel, std::move(copy), grid, threads, cluster, delay_ns});
+}
+
+// Runs every stream to its end. A seed of zero means unseeded.
+extern "C" void emulator_run(u64 seed) {
+  seeded = seed != 0;
+  dice.seed(seed);
+  for (u32 idle_rounds = 0;;) {
+    progressed = false;
+    bool busy = false;
+    for (auto& [_, stream] : streams) {
+      if (stream.launches.empty()) continue;
+      busy = true;
+      if (!seeded || dice() % 4) step(stream);
+    }
+    if (!busy) return;
+    idle_rounds = progressed ? 0 : idle_rounds + 1;
+    if (seeded) {
+      virtual_ns += 1000ull << std::min(idle_rounds / 4, 20u);
+    } else if (idle_rounds) {
+      std::this_thread::sleep_for(std::chrono::microseconds(50 << std::min(idle_rounds, 7u)));
+    }
+  }
+}
+
+// Every other address that the stream's kernels touch at system scope counts as traffic on the link.
+extern "C" void emulator_own_memory(u64 stream, const char* start, u64 bytes) {
+  streams[stream].own_memory.emplace_back(start, bytes);
+}
+
+extern "C" u64 emulator_remote_bytes(u64 stream) { return streams[stream].remote_bytes; }
+extern "C" void emulator_forget(u64 stream) { streams.erase(stream); }

@@ -1,0 +1,32 @@
+// What an emulated thread asks of the scheduler in runtime.cpp.
+#pragma once
+
+#include <types.cuh>
+
+namespace emulator {
+
+struct Place {
+  u32 thread, block, blocks;
+};
+
+const Place& place();
+void* shared_memory(u32 block);
+
+// Barriers. Each thread brings a word; a warp's threads get all of them, a block's whether any was set.
+const u32* meet_warp(u32 word);
+bool meet_block(bool vote);
+void sync_cluster();
+u32 cluster_start();
+
+void wait_for_earlier_kernels();
+void let_next_kernel_start();
+
+// Accesses at system scope, atomic in units of `unit` bytes. A store may land later, unless it releases.
+void load(void* to, const void* from, u32 bytes, u32 unit);
+void store(void* to, const void* from, u32 bytes, u32 unit, bool release);
+
+u64 nanoseconds();
+void pause();
+void note_progress();
+
+}  // namespace emulator

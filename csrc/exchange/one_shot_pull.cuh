@@ -1,0 +1,35 @@
+// Every rank reads every other's whole input: (W-1)N bytes a rank. The closing handshake keeps a rank from
+// overwriting an input that a peer still reads. pull.cuh has the protocol's argument.
+#pragma once
+
+#include <exchange/pull.cuh>
+
+template <class S>
+class OneShotPull : Pull<S> {
+ public:
+  DEVICE explicit OneShotPull(const Params& params) : Pull<S>(params) {}
+
+  template <class Source, class Sink>
+  DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) {
+    constexpr u32 kBatch = kGatherBatch<S>;
+    Call<S> call(this->params_);
+    this->share_inputs(call, source, tile);
+    do {
+      const auto operands = sink.prefetch(tile);
+      Packs<S> packs;
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = all_ones();
+      if (!call.failed()) {
+        UNROLL for (u32 first = 0; first < S::kPacks; first += kBatch) {
+          const auto sums = this->template gather<kBatch>([&](u32 b) { return tile.position(first + b); },
+                                                          [&](u32 b) { return tile.holds(first + b); });
+          UNROLL for (u32 b = 0; b < kBatch; ++b) packs[first + b] = sums[b];
+        }
+      }
+      // Before the last row's stores, which the release would have to wait for.
+      if (tile.is_last()) this->signal(call, this->kDoneReading);
+      sink.consume(tile, packs, operands);
+    } while (tile.advance());
+    this->await(call, this->kDoneReading);
+    call.finish();
+  }
+};

@@ -1,0 +1,71 @@
+// Each span has an owner, who reads it from all and leaves the sum in its own pull buffer, where all read it:
+// 2N(W-1)/W bytes a rank.
+//
+// Inputs are read only in the first pass, so the flags that announce the sums are also the done-reading
+// handshake. A sum may replace its owner's staged input, since nobody else reads that span. The sums
+// themselves stay until the buffer's next use, two calls on (call.cuh). pull.cuh has the rest of the
+// argument.
+#pragma once
+
+#include <exchange/pull.cuh>
+
+template <class S>
+class TwoShotPull : Pull<S> {
+ public:
+  DEVICE explicit TwoShotPull(const Params& params) : Pull<S>(params) {}
+
+  template <class Source, class Sink>
+  DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) {
+    const Params& params = this->params_;
+    Call<S> call(params);
+    this->share_inputs(call, source, tile);
+    if (!call.failed()) add_up_own_spans(call);
+    this->signal(call, this->kDoneReading);
+    this->await(call, this->kDoneReading);
+
+    u32 span = ptx::thread_index() / kWarp * S::kPacks;
+    do {
+      Packs<S> packs;
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+        const Pack* sums = this->buffer(call, params.workspaces[(span + v + ptx::block_index()) % S::kWorld]);
+        packs[v] = tile.holds(v) ? all_ones() : Pack{};
+        if (tile.holds(v) && !call.failed()) packs[v] = ptx::load_system(sums + tile.position(v));
+      }
+      sink.consume(tile, packs, sink.prefetch(tile));
+      span += kBlockSpans;
+    } while (tile.advance());
+    call.finish();
+  }
+
+ private:
+  static constexpr u32 kWarps = S::kThreads / kWarp;
+  static constexpr u32 kBlockSpans = kWarps * S::kPacks;
+
+  // Number a block's spans through all its rows: span s belongs to rank (s + block) mod W. The warps share
+  // this rank's evenly, whichever of them will consume the sums.
+  DEVICE void add_up_own_spans(const Call<S>& call) const {
+    constexpr u32 kWorld = S::kWorld, kBatch = kGatherBatch<S>, kStep = kWarps * kWorld;
+    const Params& params = this->params_;
+    const auto row = [](u32 span) {
+      return ptx::block_index() / S::kTeam + span / kBlockSpans * Tile<S>::teams();
+    };
+    const auto column = [](u32 span) {
+      return Tile<S>::block_column() + span % kBlockSpans * kWarp + ptx::thread_index() % kWarp;
+    };
+    const u32 first_own = (call.rank() + kWorld - ptx::block_index() % kWorld) % kWorld;
+    for (u32 span = first_own + ptx::thread_index() / kWarp * kWorld; row(span) < params.rows;
+         span += kBatch * kStep) {
+      const auto position = [&](u32 b) {
+        return row(span + b * kStep) * Tile<S>::kRowPacks + column(span + b * kStep);
+      };
+      const auto wanted = [&](u32 b) {
+        const u32 own = span + b * kStep;
+        return row(own) < params.rows && Tile<S>::exists(params, row(own), column(own));
+      };
+      const auto sums = this->template gather<kBatch>(position, wanted);
+      UNROLL for (u32 b = 0; b < kBatch; ++b) {
+        if (wanted(b)) ptx::store_system(this->own_buffer(call) + position(b), sums[b]);
+      }
+    }
+  }
+};

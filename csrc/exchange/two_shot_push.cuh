@@ -1,0 +1,67 @@
+// Each span has an owner, who receives it from all, adds it up and sends the sum to all: two hops,
+// 2N(W-1)/W bytes a rank. Owning spans rather than rows shares out even a single token.
+//
+// The buffer has two halves. W spans in a row have W different owners, so in the first half an owner uses
+// their W places for its W senders. The second half takes each sum at the span's own place.
+// A thread sends before it waits, and waits only for the same thread of other ranks at the same or an
+// earlier step, so no cycle forms. inbox.cuh has the rest of the argument.
+#pragma once
+
+#include <exchange/inbox.cuh>
+#include <tile.cuh>
+
+template <class S>
+class TwoShotPush {
+ public:
+  DEVICE explicit TwoShotPush(const Params& params) : params_(params) {}
+
+  template <class Source, class Sink>
+  DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) const {
+    constexpr u32 kWorld = S::kWorld, kRowSpans = Tile<S>::kRowSpans;
+    auto inputs = source.prefetch(tile);
+    auto operands = sink.prefetch(tile);
+    Call<S> call(params_);
+    Inbox<S> inbox(call);
+    const u32 lane = ptx::thread_index() % kWarp;
+    const u32 half_spans = ceil_div(params_.rows * kRowSpans, kWorld) * kWorld;
+    const auto span = [&](u32 v) { return tile.row() * kRowSpans + tile.column(0) / kWarp + v; };
+    const auto owner = [&](u32 v) { return span(v) % kWorld; };
+    const auto part_slot = [&](u32 sender, u32 v) { return (span(v) - owner(v) + sender) * kWarp + lane; };
+    const auto sum_slot = [&](u32 v) { return (half_spans + span(v)) * kWarp + lane; };
+    const auto is_foreign = [&](u32 v) { return tile.holds(v) && owner(v) != call.rank(); };
+    for (;;) {
+      Packs<S> packs = source.load(tile, inputs);
+      call.greet(tile.row());
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+        packs[v] = inbox.sendable(packs[v]);
+        inbox.send(owner(v), part_slot(call.rank(), v), packs[v], is_foreign(v));
+        if (is_foreign(v)) packs[v] = all_ones();
+      }
+      call.check_in(tile.row());
+
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+        if (!tile.holds(v) || is_foreign(v)) continue;
+        Array<Pack, kWorld> parts;
+        UNROLL for (u32 sender = 0; sender < kWorld; ++sender) {
+          parts[sender] = sender == call.rank() ? packs[v] : all_ones();
+        }
+        inbox.receive(
+            parts, [&](u32 sender) { return part_slot(sender, v); }, [](u32 sender) { return sender; });
+        packs[v] = inbox.sendable(sum_in_order<typename S::Dtype, kWorld>(parts.item));
+        inbox.send_to_all(sum_slot(v), packs[v]);
+        inbox.clear_from_all([&](u32 sender) { return part_slot(sender, v); });
+      }
+
+      inbox.receive(packs, sum_slot, owner);
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) inbox.clear(sum_slot(v), is_foreign(v));
+      sink.consume(tile, packs, operands);
+      if (!tile.advance()) break;
+      inputs = source.prefetch(tile);
+      operands = sink.prefetch(tile);
+    }
+    call.finish();
+  }
+
+ private:
+  const Params& params_;
+};

@@ -1,0 +1,82 @@
+// What the host and the kernels share. engine_plugin/kernels/_abi.py has the same layouts.
+#pragma once
+
+#include <types.cuh>
+
+constexpr u32 kMaxRanks = 8;
+constexpr u32 kMaxBlocks = 2048;
+constexpr u32 kMaxStrategies = 8;
+
+// A rank's private device memory.
+struct alignas(16) State {
+  u64 progress;  // the epoch, above a count of this call's finished blocks
+  u64 failed;    // sticky
+  u64 timeout_ns;
+  u64 unused[13];  // every block reads the line above; the atomics below stay off it
+  u32 started;     // calls that have begun; differs from the epoch only if two overlap
+  u32 reporters;   // threads that have failed; only the first reports
+  u64 calls[kMaxStrategies];
+  u64 bytes[kMaxStrategies];
+};
+
+enum class Failure : u64 { kNone, kTimeout, kMismatch, kOverlap };
+
+// Host memory, so that the host sees a failure without a CUDA call.
+struct Status {
+  u64 failure;    // written last
+  u64 bad_token;  // one more than a token whose MoE index was out of range
+  u64 peer;
+  u64 epoch;
+  u64 own_header;
+  u64 peer_header;
+  u64 timeout_ns;
+};
+
+// The start of every rank's workspace. The push and the pull buffers follow, two of each.
+struct Control {
+  u64 headers[2][kMaxRanks];            // by the epoch's parity, then by sender
+  u64 flags[kMaxBlocks][2][kMaxRanks];  // by block, by stage of the pull, then by sender
+};
+
+struct Params {
+  // These change from call to call.
+  const Pack* x;  // the tensor, the MoE rows, or the experts' outputs
+  const void* index;
+  const void* weights;
+  const Pack* shared;
+  const Pack* bias;
+  const void* pre_weight;
+  const Pack* residual;
+  const void* weight;
+  const float* quant_scale;
+  Pack* sum_out;
+  Pack* residual_out;
+  Pack* norm_out;
+  void* quant_out;
+  void* scale_out;
+  const u64* registered;  // a row of the graph table, or null
+  u64 header;             // all but the epoch
+  float routed_scale;
+  float eps;
+  float weight_bias;
+  u32 source_rows;  // MoE rows, or experts
+  u32 scale_row_stride;
+  u32 scale_column_stride;
+
+  // These belong to one chunk of one shape.
+  u64 packs;          // in the whole message
+  u64 counted_bytes;  // for the statistics: the message's size in its first chunk, otherwise zero
+  u32 first_row;
+  u32 rows;
+  u32 total_rows;
+  u32 strategy;
+
+  // These belong to the communicator.
+  State* state;
+  Status* status;
+  char* own_workspace;
+  char* workspaces[kMaxRanks];  // by rank
+  char* rotated[kMaxRanks];     // by distance from this rank, so that no two ranks start with the same peer
+  u32 buffer_bytes;             // a workspace is smaller than 4 GiB
+  u32 rank;
+};

@@ -1,0 +1,156 @@
+// The sink's last step: FP8 or FP4 codes and their scales. reference.py defines each format.
+#pragma once
+
+#include <minifloat.cuh>
+#include <row_reducer.cuh>
+#include <tile.cuh>
+
+enum class Quant { kNone, kStaticFp8, kTokenFp8, kGroupFp8, kGroupFp8Ue8m0, kNvfp4 };
+
+// The IEEE quotients, with one reciprocal for all. Two corrections by the exact remainder give the correctly
+// rounded result (Markstein) unless something overflows, which the guard excludes, or underflows, which
+// happens only far below the smallest code.
+template <u32 N>
+DEVICE Array<float, N> divide(Array<float, N> values, float divisor) {
+  u32 largest = 0;
+  UNROLL for (u32 i = 0; i < N; ++i) largest = larger(largest, magnitude_bits(values[i]));
+  if (__builtin_expect(divisor > 0x1p-60f && divisor < 0x1p60f && largest < ptx::bits_of(0x1p60f), true)) {
+    const float reciprocal = 1.0f / divisor;
+    UNROLL for (u32 i = 0; i < N; ++i) {
+      float quotient = values[i] * reciprocal;
+      UNROLL for (u32 step = 0; step < 2; ++step) {
+        quotient = ptx::multiply_add(ptx::multiply_add(-divisor, quotient, values[i]), reciprocal, quotient);
+      }
+      values[i] =
+          ptx::float_of(magnitude_bits(quotient) | (ptx::bits_of(values[i]) & 0x80000000u));  // keeps -0.0
+    }
+  } else {
+    UNROLL for (u32 i = 0; i < N; ++i) values[i] /= divisor;
+  }
+  return values;
+}
+
+template <class S>
+class Quantizer {
+ public:
+  static constexpr bool kTakesScale = S::kQuant == Quant::kStaticFp8 || S::kQuant == Quant::kNvfp4;
+
+  DEVICE explicit Quantizer(const Params& params) : params_(params) {}
+
+  DEVICE void write(const Tile<S>& tile, const Packs<S>& norm, float given_scale,
+                    RowReducer<S>& reducer) const {
+    float scale = given_scale;
+    if constexpr (S::kQuant == Quant::kTokenFp8) {
+      u32 largest = 0;
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) largest = larger(largest, tile.holds(v) ? amax(norm[v]) : 0);
+      scale = fp8_scale(reducer.max(largest), 1.0f / (512 * E4m3::kLargest));
+      if (tile.column(0) == 0) static_cast<float*>(params_.scale_out)[scale_offset(tile, 0)] = scale;
+    }
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      Values<Dtype> values = widen<Dtype>(norm[v]);
+      if constexpr (S::kQuant == Quant::kNvfp4) {
+        UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[i] *= given_scale;
+        store_codes<E2m1>(tile, v, divide(values, fp4_group_scale(tile, v, norm[v], given_scale)));
+      } else {
+        if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Ue8m0) {
+          scale = fp8_group_scale(tile, v, norm[v]);
+        }
+        store_codes<E4m3>(tile, v, divide(values, scale));
+      }
+    }
+  }
+
+  // The swizzled layouts pad the tokens to a whole tile, and a GEMM reads that padding.
+  DEVICE void zero_padding_rows() const {
+    if constexpr (S::kQuant == Quant::kNvfp4 && kTileRows > 1) {
+      const u32 used = params_.total_rows % kTileRows;
+      if (used == 0 || params_.first_row + params_.rows < params_.total_rows) return;
+      constexpr u32 kTileWords = kTileRows * kFp4Words;
+      u32* words = static_cast<u32*>(params_.scale_out) + u64(params_.total_rows / kTileRows) * kTileWords;
+      for (u32 w = ptx::block_index() * S::kThreads + ptx::thread_index(); w < kTileWords;
+           w += ptx::grid_blocks() * S::kThreads) {
+        const u32 place = w % kTileRows;
+        if ((kTileRows == 128 ? place / 4 + place % 4 * 32 : place) >= used) words[w] = 0;
+      }
+    }
+  }
+
+ private:
+  using Dtype = typename S::Dtype;
+  static constexpr u32 kTileRows = S::kScaleTileRows;  // 1 in the linear layout
+  static constexpr u32 kFp4Groups = S::kHidden / 16, kFp4Words = ceil_div(kFp4Groups, 4);
+
+  static DEVICE u32 amax(const Pack& pack) {
+    u32 largest = 0;
+    UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) largest =
+        larger(largest, magnitude_bits(Dtype::get(pack.word, i)));
+    return largest;
+  }
+
+  static DEVICE float fp8_scale(u32 amax_bits, float smallest) {
+    return larger(divide<1>({{ptx::float_of(amax_bits)}}, E4m3::kLargest)[0], smallest);
+  }
+
+  DEVICE u64 scale_offset(const Tile<S>& tile, u32 column) const {
+    return u64(tile.token()) * params_.scale_row_stride + u64(column) * params_.scale_column_stride;
+  }
+
+  // Stores scale number `group` of a row's `kGroups`, four to a word. The last one zeroes the rest of its
+  // word.
+  template <u32 kGroups>
+  static DEVICE void store_scale_byte(u32* word, u32 group, u32 code) {
+    u8* bytes = reinterpret_cast<u8*>(word);
+    bytes[group % 4] = u8(code);
+    if (kGroups % 4 && group == kGroups - 1) {
+      UNROLL for (u32 padding = kGroups % 4; padding < 4; ++padding) bytes[padding] = 0;
+    }
+  }
+
+  DEVICE float fp8_group_scale(const Tile<S>& tile, u32 v, const Pack& pack) const {
+    constexpr u32 kGroupPacks = 128 / kLanes<Dtype>;
+    const float scale = fp8_scale(reduce_lanes<kGroupPacks>(amax(pack), Max{}), 1e-10f);
+    const u32 group = tile.column(v) / kGroupPacks;
+    const bool writes = tile.holds(v) && tile.column(v) % kGroupPacks == 0;
+    if constexpr (S::kQuant == Quant::kGroupFp8Ue8m0) {
+      const u32 exponent = smaller((magnitude_bits(scale) + 0x7fffffu) >> 23, 255u);
+      u32* word = static_cast<u32*>(params_.scale_out) + scale_offset(tile, group / 4);
+      if (writes) store_scale_byte<S::kHidden / 128>(word, group, exponent);
+      return ptx::float_of(exponent << 23);
+    } else {
+      if (writes) static_cast<float*>(params_.scale_out)[scale_offset(tile, group)] = scale;
+      return scale;
+    }
+  }
+
+  DEVICE float fp4_group_scale(const Tile<S>& tile, u32 v, const Pack& pack, float global_scale) const {
+    constexpr u32 kGroupPacks = 16 / kLanes<Dtype>;
+    const float largest = ptx::float_of(reduce_lanes<kGroupPacks>(amax(pack), Max{}));
+    const u32 code = E4m3::pair(divide<1>({{global_scale * largest}}, E2m1::kLargest)[0], 0.0f);
+    const u32 group = tile.column(v) / kGroupPacks, token = tile.token();
+    if (tile.holds(v) && tile.column(v) % kGroupPacks == 0) {
+      if constexpr (kTileRows == 1) {
+        static_cast<u8*>(params_.scale_out)[u64(token) * kFp4Groups + group] = u8(code);
+      } else {
+        const u32 place = kTileRows == 128 ? token % 32 * 4 + token % 128 / 32 : token % kTileRows;
+        const u64 word = (u64(token / kTileRows) * kFp4Words + group / 4) * kTileRows + place;
+        store_scale_byte<kFp4Groups>(static_cast<u32*>(params_.scale_out) + word, group, code);
+      }
+    }
+    // A group too small for any scale becomes zeros.
+    return code & 0x7f ? E4m3::value(code) : ptx::float_of(0x7f800000u);
+  }
+
+  template <class Format>
+  DEVICE void store_codes(const Tile<S>& tile, u32 v, const Values<Dtype>& values) const {
+    if (!tile.holds(v)) return;
+    u64 codes = 0;
+    UNROLL for (u32 i = 0; i < kLanes<Dtype>; i += 2) codes |= u64(Format::pair(values[i], values[i + 1]))
+                                                               << (i * Format::kBits);
+    constexpr u32 kBits = kLanes<Dtype> * Format::kBits;
+    if constexpr (kBits == 64) static_cast<u64*>(params_.quant_out)[tile.offset(v)] = codes;
+    if constexpr (kBits == 32) static_cast<u32*>(params_.quant_out)[tile.offset(v)] = u32(codes);
+    if constexpr (kBits == 16) static_cast<u16*>(params_.quant_out)[tile.offset(v)] = u16(codes);
+  }
+
+  const Params& params_;
+};

@@ -1,0 +1,97 @@
+// The sink: bias, norm, residual, norm and quantisation, each if the spec asks. reference.py defines them.
+// A thread reads its packs of an input before it writes the same packs of an output, so the two may be one
+// tensor.
+#pragma once
+
+#include <quantizer.cuh>
+#include <row_reducer.cuh>
+#include <tile.cuh>
+
+template <class S>
+class Sink {
+  using Dtype = typename S::Dtype;
+  template <class Weight>
+  using Weights = Array<Row<Weight, kLanes<Dtype>>, S::kPacks>;
+
+ public:
+  // What `consume` needs besides the sum. An exchange fetches it before it waits.
+  struct Operands {
+    Packs<S> bias, residual;
+    Weights<typename S::PreWeight> pre_weight;
+    Weights<typename S::Weight> weight;
+    float quant_scale = 0;
+  };
+
+  DEVICE explicit Sink(const Params& params) : params_(params), quantizer_(params) {}
+
+  DEVICE void warm(const Tile<S>& tile) const {
+    if constexpr (S::kResidual) tile.warm(params_.residual);
+    if (kNormalizes && tile.holds(0))
+      ptx::warm_l2(Row<typename S::Weight, kLanes<Dtype>>::address(params_.weight, tile.column(0)));
+  }
+
+  DEVICE Operands prefetch(const Tile<S>& tile) const {
+    Operands operands;
+    if constexpr (S::kResidual) operands.residual = tile.load(params_.residual);
+    if constexpr (kPrefetchesColumns) load_columns(tile, operands);
+    if constexpr (Quantizer<S>::kTakesScale) operands.quant_scale = *params_.quant_scale;
+    return operands;
+  }
+
+  DEVICE void consume(const Tile<S>& tile, Packs<S> packs, Operands operands) {
+    if constexpr (!kPrefetchesColumns) load_columns(tile, operands);
+    if constexpr (S::kBias) add(packs, operands.bias);
+    if constexpr (S::kWritesSum) tile.store(params_.sum_out, packs);
+    if constexpr (S::kPreNorm) normalize(tile, packs, operands.pre_weight);
+    if constexpr (S::kResidual) add(packs, operands.residual);
+    if constexpr (S::kWritesResidual) tile.store(params_.residual_out, packs);
+    if constexpr (kNormalizes) normalize(tile, packs, operands.weight);
+    if constexpr (S::kWritesNorm) tile.store(params_.norm_out, packs);
+    if constexpr (S::kQuant != Quant::kNone) quantizer_.write(tile, packs, operands.quant_scale, reducer_);
+  }
+
+  DEVICE void finish() const { quantizer_.zero_padding_rows(); }
+
+ private:
+  static constexpr bool kNormalizes = S::kWritesNorm || S::kQuant != Quant::kNone;
+  // A thread with many packs has many rows too: its weights come from L1, and registers are short.
+  static constexpr bool kPrefetchesColumns = S::kPacks <= 2;
+
+  DEVICE void load_columns(const Tile<S>& tile, Operands& operands) const {
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      if constexpr (S::kBias) operands.bias[v] = tile.holds(v) ? params_.bias[tile.column(v)] : Pack{};
+      if (!tile.holds(v)) continue;
+      if constexpr (S::kPreNorm) operands.pre_weight[v].load(params_.pre_weight, tile.column(v));
+      if constexpr (kNormalizes) operands.weight[v].load(params_.weight, tile.column(v));
+    }
+  }
+
+  static DEVICE void add(Packs<S>& packs, const Packs<S>& addend) {
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      const Pack parts[] = {packs[v], addend[v]};
+      packs[v] = sum_in_order<Dtype, 2>(parts);
+    }
+  }
+
+  template <class Weight>
+  DEVICE void normalize(const Tile<S>& tile, Packs<S>& packs, const Weights<Weight>& weight) {
+    Array<u32, S::kPacks> of_packs;
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      const Values<Dtype> values = widen<Dtype>(packs[v]);
+      Array<u32, kLanes<Dtype>> squares;
+      UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) squares[i] = ptx::bits_of(values[i] * values[i]);
+      of_packs[v] = tile.holds(v) ? reduce_pairwise<kLanes<Dtype>>(squares.item, Add{}) : 0;
+    }
+    const float factor = 1.0f / ptx::square_root(reducer_.sum(of_packs) / float(S::kHidden) + params_.eps);
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      Values<Dtype> values = widen<Dtype>(packs[v]);
+      UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[i] =
+          values[i] * factor * (weight[v][i] + params_.weight_bias);
+      packs[v] = round_to<Dtype>(values);
+    }
+  }
+
+  const Params& params_;
+  const Quantizer<S> quantizer_;
+  RowReducer<S> reducer_;
+};

@@ -1,0 +1,77 @@
+// How a message is cut up. Every rank cuts it alike, so a thread's partners are the same thread elsewhere.
+//
+// A team of S::kTeam blocks takes a row at a time. Each warp takes S::kPacks adjacent spans of that row, a
+// span being 32 adjacent packs, so every access is warp-contiguous. A plain allreduce has no rows of its
+// own: it is cut into rows as wide as a block, and the last may be short.
+#pragma once
+
+#include <numeric.cuh>
+#include <params.cuh>
+
+template <class S>
+using Packs = Array<Pack, S::kPacks>;
+
+template <class S>
+class Tile {
+ public:
+  static constexpr u32 kBlockPacks = S::kThreads * S::kPacks;
+  static constexpr u32 kRowPacks = S::kHidden ? S::kHidden / kLanes<typename S::Dtype> : kBlockPacks;
+  static constexpr u32 kRowSpans = ceil_div(kRowPacks, kWarp);
+  static_assert(S::kTeam * kBlockPacks >= kRowPacks && S::kThreads % kWarp == 0);
+
+  // This thread's part of its team's first row. The grid has no more teams than rows.
+  DEVICE explicit Tile(const Params& params)
+      : params_(params),
+        row_(ptx::block_index() / S::kTeam),
+        column_(block_column() + ptx::thread_index() / kWarp * kWarp * S::kPacks +
+                ptx::thread_index() % kWarp) {}
+
+  // Moves to the team's next row, if there is one.
+  DEVICE bool advance() { return S::kLoops && (row_ += teams()) < params_.rows; }
+  DEVICE bool is_last() const { return !S::kLoops || row_ + teams() >= params_.rows; }
+
+  static DEVICE u32 teams() { return ptx::grid_blocks() / S::kTeam; }
+  static DEVICE u32 block_column() { return ptx::block_index() % S::kTeam * kBlockPacks; }
+
+  static DEVICE bool exists(const Params& params, u32 row, u32 column) {
+    if constexpr (!S::kHidden) return u64(params.first_row + row) * kRowPacks + column < params.packs;
+    return S::kTeam * kBlockPacks == kRowPacks || column < kRowPacks;
+  }
+
+  DEVICE u32 row() const { return row_; }                        // within this launch
+  DEVICE u32 token() const { return params_.first_row + row_; }  // within the message
+
+  // Where this thread's pack number `v` lies: in the row, in this launch, and in the message.
+  DEVICE u32 column(u32 v) const { return column_ + v * kWarp; }
+  DEVICE u32 position(u32 v) const { return row_ * kRowPacks + column(v); }
+  DEVICE u64 offset(u32 v) const { return u64(token()) * kRowPacks + column_ + v * kWarp; }
+  DEVICE bool holds(u32 v) const { return exists(params_, row_, column(v)); }
+
+  DEVICE void warm(const Pack* tensor) const {
+    if (holds(0)) ptx::warm_l2(tensor + offset(0));
+  }
+
+  // Packs past the row's end read as zeros, which is also the padding that a norm needs.
+  DEVICE Packs<S> load(const Pack* from) const {
+    Packs<S> packs;
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = holds(v) ? from[offset(v)] : Pack{};
+    return packs;
+  }
+
+  DEVICE void store(Pack* to, const Packs<S>& packs) const {
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      if (holds(v)) to[offset(v)] = packs[v];
+    }
+  }
+
+ private:
+  const Params& params_;
+  u32 row_;
+  const u32 column_;
+};
+
+// How many of a thread's packs to gather from all ranks at once: about eight loads in flight.
+template <class S>
+constexpr u32 kGatherBatch = smaller(S::kPacks, S::kWorld <= 2   ? 4u
+                                                : S::kWorld <= 4 ? 2u
+                                                                 : 1u);

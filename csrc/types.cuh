@@ -1,0 +1,15 @@
+// The plain types that every other header uses. NVRTC compiles these headers with no others.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// Sixteen bytes: the unit of every bulk access.
+struct alignas(16) Pack {
+  u32 word[4];
+};
+
+constexpr u32 kWarp = 32;

@@ -1,0 +1,49 @@
+"""The shapes, strides and dtypes of the quantised outputs."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+FP8_GROUP = 128
+FP4_GROUP = 16
+FP4_TILE_ROWS = {"linear": 1, "128x4": 128, "8x4": 8}
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    stride: tuple[int, ...] | None = None  # None means contiguous
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        if self.stride is None:
+            return torch.empty(self.shape, dtype=self.dtype, device=device)
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return (value + multiple - 1) // multiple * multiple
+
+
+def quantized_layouts(shape: Sequence[int], kind: str, layout: str) -> tuple[Layout, Layout | None]:
+    """The codes and the scales for a norm of this shape. Static FP8 writes no scale."""
+    tokens, hidden = math.prod(shape[:-1]), shape[-1]
+    group = {"group_fp8": FP8_GROUP, "nvfp4": FP4_GROUP}.get(kind, 1)
+    if hidden % group:
+        raise ValueError(f"quant: {kind} needs a hidden size that is a multiple of {group}, not {hidden}")
+    groups = hidden // group
+    if kind == "nvfp4":
+        rows = FP4_TILE_ROWS[layout]
+        scales = (round_up(tokens, rows), groups if rows == 1 else round_up(groups, 4))
+        return Layout((*shape[:-1], hidden // 2), torch.uint8), Layout(scales, torch.float8_e4m3fn)
+
+    codes = Layout(tuple(shape), torch.float8_e4m3fn)
+    if kind == "static_fp8":
+        return codes, None
+    if kind == "token_fp8":
+        return codes, Layout((tokens, 1), torch.float32)
+    if layout == "ue8m0":
+        # Each column starts on 16 bytes, as the GEMM's tensor copies need.
+        return codes, Layout((tokens, round_up(groups, 4) // 4), torch.int32, (1, round_up(tokens, 4)))
+    return codes, Layout((tokens, groups), torch.float32, (1, tokens) if layout == "column" else None)

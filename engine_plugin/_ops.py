@@ -1,0 +1,116 @@
+"""The collectives as torch custom ops, which is how torch.compile sees them.
+
+An op names its communicator, so that a compiled graph can be cached across processes. It returns only new
+tensors. The `_norm` ops always return five, with no elements in those that were not asked for.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from engine_plugin.strategies._operation import OUTPUTS, Inputs, Request, Scalars, examine
+
+
+class _Server(Protocol):
+    def _run(
+        self, request: Request, inputs: Inputs, scalars: Scalars, out: Any, strategy: str | None
+    ) -> list[Tensor | None]: ...
+
+
+communicators: WeakValueDictionary[str, _Server] = WeakValueDictionary()
+
+_SOURCES = {
+    "all_reduce": "Tensor x",
+    "moe_finalize": "Tensor rows, Tensor index, Tensor? weights, Tensor? shared, float routed_scale",
+    "moe_reduce": "Tensor experts, Tensor scales, Tensor? shared, float routed_scale",
+}
+_SINK = (
+    "Tensor? residual, Tensor? weight, float eps, str comm, float weight_bias=0.0, Tensor? bias=None, "
+    'Tensor? pre_weight=None, str quant="", str quant_layout="", Tensor? quant_scale=None, str outputs="residual,norm"'
+)
+_FIELDS = {
+    "rows": "x",
+    "experts": "x",
+    "index": "choices",
+    "scales": "weights",
+}  # where Inputs has another name
+
+_library = torch.library.Library("tpfuse", "DEF")
+
+
+def call(
+    comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None
+) -> list[Tensor | None]:
+    """What a communicator's method does under torch.compile."""
+    x, index, weights, shared, bias, pre_weight, residual, weight, quant_scale = inputs
+    source: tuple[object, ...] = (x,)
+    if request.method.startswith("moe_"):
+        source = (x, *(() if index is None else (index,)), weights, shared, scalars.routed_scale)
+    op = getattr(torch.ops.tpfuse, request.method)
+    if not request.method.endswith("_norm"):
+        return [op(*source, comm, strategy), None, None, None, None]
+    sink = (residual, weight, scalars.eps, comm, scalars.weight_bias, bias, pre_weight)
+    results = op(
+        *source, *sink, request.quant, request.layout, quant_scale, ",".join(request.outputs), strategy
+    )
+    has_scale = "quant" in request.outputs and request.quant != "static_fp8"
+    return [
+        results[place] if name in request.outputs or (name == "scale" and has_scale) else None
+        for place, name in enumerate(OUTPUTS)
+    ]
+
+
+def _run(
+    comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None
+) -> list[Tensor | None]:
+    if (communicator := communicators.get(comm)) is None:
+        raise ValueError(f"comm: no open communicator is named {comm!r}")
+    return communicator._run(request, inputs, scalars, None, strategy)
+
+
+def _pretend(
+    comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None
+) -> list[Tensor | None]:
+    layouts = dict(examine(request, inputs, inputs.x.device).layouts)
+    return [
+        layouts[place].empty(inputs.x.device) if place in layouts else None for place in range(len(OUTPUTS))
+    ]
+
+
+def _implement(
+    method: str, defaults: dict[str, Any], serve: Callable[..., list[Tensor | None]], *args: Any
+) -> Any:
+    # torch passes every argument by position, and drops trailing ones that have their defaults.
+    given = defaults | dict(zip(defaults, args, strict=False))
+    request = Request(method)
+    if is_norm := method.endswith("_norm"):
+        request = Request(method, tuple(given["outputs"].split(",")), given["quant"], given["quant_layout"])
+    inputs = Inputs._make(map(given.get, Inputs._fields))
+    scalars = Scalars(given.get("routed_scale", 1.0), given.get("eps", 0.0), given.get("weight_bias", 0.0))
+    results = serve(given["comm"], request, inputs, scalars, given["strategy"])
+    return (
+        tuple(inputs.x.new_empty(0) if result is None else result for result in results)
+        if is_norm
+        else results[0]
+    )
+
+
+def _define(method: str, arguments: str, returns: str) -> None:
+    _library.define(f"{method}({arguments}, str? strategy=None) -> {returns}")
+    schema = getattr(torch.ops.tpfuse, method).default._schema
+    defaults = {
+        _FIELDS.get(argument.name, argument.name): argument.default_value for argument in schema.arguments
+    }
+    _library.impl(method, partial(_implement, method, defaults, _run), "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"tpfuse::{method}", partial(_implement, method, defaults, _pretend), lib=_library
+    )
+
+
+for _method, _source in _SOURCES.items():
+    _define(_method, f"{_source}, str comm", "Tensor")
+    _define(f"{_method}_norm", f"{_source}, {_SINK}", "(Tensor, Tensor, Tensor, Tensor, Tensor)")

@@ -1,0 +1,389 @@
+"""The communicator: tensor-parallel collectives for one process group and one device."""
+
+import itertools
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from engine_plugin import _ops
+from engine_plugin._files import validated
+from engine_plugin._version import __version__
+from engine_plugin.config import Config
+from engine_plugin.errors import CollectiveError, CollectiveTimeout
+from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.quant import Quant
+from engine_plugin.reference import NormResult
+from engine_plugin.strategies._backend import Backend
+from engine_plugin.strategies._dispatcher import ALL_REDUCE
+from engine_plugin.strategies._endpoint import Endpoint
+from engine_plugin.strategies._exchanges import BACKEND
+from engine_plugin.strategies._graphs import CapturedGraphs
+from engine_plugin.strategies._operation import OUTPUTS, Inputs, Request, Scalars
+from engine_plugin.strategies._plan import Plan
+from engine_plugin.strategies._tuner import Progress
+
+__all__ = ["CapturedGraphs", "Communicator"]
+
+_numbers = itertools.count()
+_NO_SCALARS = Scalars()
+_MOE_FINALIZE, _MOE_REDUCE = Request("moe_finalize"), Request("moe_reduce")
+
+
+class Communicator:
+    """Making one is collective, and so is every operation: all ranks make the same calls in the same order.
+
+    Operations are asynchronous on torch's current stream, and are not differentiable.
+    docs/operations.md gives their arithmetic, and `engine_plugin.reference` is that in code.
+
+    Args:
+        group: Any torch process group; by default the world. Its own collectives are the "backend" strategy.
+        device: By default the current GPU, or the CPU if there is none or `config.emulate` is set.
+        name: How compiled graphs refer to it. Give one to keep a compile cache valid across processes.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        device: torch.device | str | int | None = None,
+        config: Config | None = None,
+        *,
+        name: str | None = None,
+        _backend: Backend | None = None,
+    ) -> None:
+        if not isinstance(config, Config | None):
+            raise TypeError(f"config must be a Config, not {type(config).__name__}")
+        self.config = config or Config()
+        self.device = _resolve(device, self.config.emulate)
+        self.name = f"communicator:{next(_numbers)}" if name is None else name
+        if self.name in _ops.communicators:
+            raise ValueError(f"name: an open communicator is already called {self.name!r}")
+        bootstrap = Bootstrap(group, self.device)
+        self.rank, self.world_size = bootstrap.rank, bootstrap.size
+        self._endpoint = Endpoint(bootstrap, self.device, self.config, _backend or Backend(group))
+        self._dispatcher, self._channel = self._endpoint.dispatcher, self._endpoint.channel
+        self._lock = threading.RLock()
+        self._unusable = ""  # "suspended" or "closed"
+        self._last_stats: dict[str, Any] | None = None
+        self._last_failure: CollectiveError | None = None
+        _ops.communicators[self.name] = self
+
+    @property
+    def strategies(self) -> tuple[str, ...]:
+        """Those that passed the self-test on this group, and "backend"."""
+        return (*self._dispatcher.exchanges, BACKEND)
+
+    def all_reduce(self, x: Tensor, *, out: Tensor | None = None, strategy: str | None = None) -> Tensor:
+        """The sum of `x` over the ranks. `out` may be `x`."""
+        return self._sum(ALL_REDUCE, Inputs(x), _NO_SCALARS, out, strategy)
+
+    def all_reduce_norm(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        eps: float,
+        *,
+        weight_bias: float = 0.0,
+        quant: Quant | None = None,
+        bias: Tensor | None = None,
+        pre_weight: Tensor | None = None,
+        outputs: Sequence[str] | None = None,
+        out: Mapping[str, Tensor] | None = None,
+        strategy: str | None = None,
+    ) -> NormResult:
+        """The sum over the ranks, plus the residual, then RMSNorm over the last dimension, then quantisation.
+
+        Args:
+            weight_bias: Added to both norms' weights: 1.0 for Gemma.
+            bias: Added once, to the sum.
+            pre_weight: The weight of a second RMSNorm, applied to the sum before the residual is added.
+            outputs: Which of "sum", "residual", "norm" and "quant" to write.
+                By default "residual" and "norm", and "quant" if a format is given.
+            out: Buffers for any of the outputs, and for "scale". One may be `x` or `residual`.
+        """
+        tensors = (x, None, None, None, bias, pre_weight, residual, weight)
+        return self._norm(
+            "all_reduce_norm", tensors, Scalars(1.0, eps, weight_bias), quant, outputs, out, strategy
+        )
+
+    def moe_finalize(
+        self,
+        rows: Tensor,
+        index: Tensor,
+        weights: Tensor | None,
+        *,
+        shared: Tensor | None = None,
+        routed_scale: float = 1.0,
+        out: Tensor | None = None,
+        strategy: str | None = None,
+    ) -> Tensor:
+        """The sum over the ranks of `routed_scale * sum_k(weights[t, k] * rows[index[t, k]]) + shared[t]`.
+
+        An index of -1 is skipped. Any other that names no row is skipped too, and `check` reports it.
+        `shared` is this rank's part of a shared expert's output: pass a replicated one on one rank only.
+        """
+        return self._sum(
+            _MOE_FINALIZE, Inputs(rows, index, weights, shared), Scalars(routed_scale), out, strategy
+        )
+
+    def moe_finalize_norm(
+        self,
+        rows: Tensor,
+        index: Tensor,
+        weights: Tensor | None,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        eps: float,
+        *,
+        shared: Tensor | None = None,
+        routed_scale: float = 1.0,
+        weight_bias: float = 0.0,
+        quant: Quant | None = None,
+        bias: Tensor | None = None,
+        pre_weight: Tensor | None = None,
+        outputs: Sequence[str] | None = None,
+        out: Mapping[str, Tensor] | None = None,
+        strategy: str | None = None,
+    ) -> NormResult:
+        """`moe_finalize`, then all that `all_reduce_norm` does to its sum."""
+        tensors = (rows, index, weights, shared, bias, pre_weight, residual, weight)
+        return self._norm(
+            "moe_finalize_norm",
+            tensors,
+            Scalars(routed_scale, eps, weight_bias),
+            quant,
+            outputs,
+            out,
+            strategy,
+        )
+
+    def moe_reduce(
+        self,
+        experts: Tensor,
+        scales: Tensor,
+        *,
+        shared: Tensor | None = None,
+        routed_scale: float = 1.0,
+        out: Tensor | None = None,
+        strategy: str | None = None,
+    ) -> Tensor:
+        """The sum over the ranks of `routed_scale * sum_e(scales[e, t] * experts[e, t]) + shared[t]`."""
+        return self._sum(
+            _MOE_REDUCE, Inputs(experts, None, scales, shared), Scalars(routed_scale), out, strategy
+        )
+
+    def moe_reduce_norm(
+        self,
+        experts: Tensor,
+        scales: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        eps: float,
+        *,
+        shared: Tensor | None = None,
+        routed_scale: float = 1.0,
+        weight_bias: float = 0.0,
+        quant: Quant | None = None,
+        bias: Tensor | None = None,
+        pre_weight: Tensor | None = None,
+        outputs: Sequence[str] | None = None,
+        out: Mapping[str, Tensor] | None = None,
+        strategy: str | None = None,
+    ) -> NormResult:
+        """`moe_reduce`, then all that `all_reduce_norm` does to its sum."""
+        tensors = (experts, None, scales, shared, bias, pre_weight, residual, weight)
+        return self._norm(
+            "moe_reduce_norm", tensors, Scalars(routed_scale, eps, weight_bias), quant, outputs, out, strategy
+        )
+
+    def capture(self) -> AbstractContextManager[CapturedGraphs]:
+        """Collective. Around graph captures, it lets large calls read the peers' inputs with no copy."""
+        self._require_usable()
+        return self._endpoint.graphs.capture()
+
+    def check(self, *, synchronize: bool = True) -> None:
+        """Raise if any call or replay so far has failed, in which case its outputs must not be used.
+
+        With `synchronize=False` it only reads host memory, and knows of the calls that have already ended.
+
+        Raises:
+            CollectiveError: From the failure on, for good.
+            IndexError: Once, for an MoE index that was out of range.
+        """
+        is_open = self._unusable != "closed"
+        if synchronize and is_open and self._channel is not None:
+            self._channel.runtime.synchronize()
+        if failure := self._failure():
+            raise failure
+        if is_open and (token := self._dispatcher.take_bad_token(synchronize)) is not None:
+            raise IndexError(f"tpfuse: on rank {self.rank}, index was out of range for token {token}")
+
+    def set_timeout(self, timeout_s: float) -> None:
+        """Change this rank's deadline, for graphs that are already captured too."""
+        seconds = validated(Config, {"timeout_s": timeout_s}, "set_timeout").timeout_s
+        if self._channel is not None and self._unusable != "closed":
+            self._channel.set_timeout(seconds)
+
+    def suspend(self) -> None:
+        """Collective. Free the workspace until `resume`. Captured graphs stay valid, but must not be replayed meanwhile."""
+        with self._lock:
+            if not self._unusable:
+                self._unusable = "suspended"
+                self._endpoint.suspend()
+
+    def resume(self) -> None:
+        """Collective. Restore the workspace, at the same addresses."""
+        with self._lock:
+            if self._unusable == "suspended":
+                self._endpoint.resume()
+                self._unusable = ""
+
+    def describe(self) -> str:
+        """One line for a log: the group, the transport and the plan."""
+        endpoint = self._endpoint
+        ranks = f"tpfuse {__version__}: {self.world_size} ranks{' on the emulator' * self.config.emulate}"
+        if endpoint.plan is None or endpoint.workspace is None or endpoint.topology is None:
+            return f"{ranks}, all on the backend: {endpoint.fallback_reason}"
+        plan = f"{endpoint.plan_origin} plan {endpoint.plan.hash} ({endpoint.plan.summary()})"
+        return f"{ranks}, topology {endpoint.topology.kind}, transport {endpoint.workspace.transport}, {plan}"
+
+    def stats(self) -> dict[str, Any]:
+        """Counters since set-up, as plain data. It waits for no kernel. docs/operations.md lists the keys."""
+        if self._last_stats is not None:
+            return self._last_stats
+        endpoint, dispatcher = self._endpoint, self._dispatcher
+        counts = {} if self._channel is None else self._channel.counts()
+        traffic = {
+            name: dict(zip(("calls", "bytes"), counts[name], strict=True)) for name in dispatcher.exchanges
+        }
+        return {
+            "version": __version__,
+            "topology": endpoint.topology.kind if endpoint.topology else "none",
+            "transport": endpoint.workspace.transport if endpoint.workspace else "none",
+            "plan": endpoint.plan.hash if endpoint.plan else "none",
+            "strategies": traffic | {BACKEND: dict(dispatcher.backend_traffic)},
+            "operations": {method: count for method, count in dict(dispatcher.methods).items() if count},
+            "fallbacks": dict(dispatcher.fallbacks),
+            "graph_buffers": dict(endpoint.graphs.counts),
+            "timeouts": int(isinstance(self._failure(), CollectiveTimeout)),
+            "refused": endpoint.refused
+            | ({"peer memory": endpoint.fallback_reason} if endpoint.fallback_reason else {}),
+        }
+
+    def close(self) -> None:
+        """Free all that the communicator holds. It may be called twice, and returns even if a peer is gone."""
+        with self._lock:
+            if self._unusable == "closed":
+                return
+            try:
+                if self._channel is not None:
+                    self._channel.runtime.synchronize()
+                self._last_failure, self._last_stats = self._failure(), self.stats()
+            finally:
+                self._unusable = "closed"
+                _ops.communicators.pop(self.name, None)
+                self._endpoint.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _tune(self, thorough: bool = True, progress: Progress | None = None) -> Plan:
+        return self._endpoint.tune(thorough, progress)
+
+    def _sum(
+        self, request: Request, inputs: Inputs, scalars: Scalars, out: Tensor | None, strategy: str | None
+    ) -> Tensor:
+        return cast(
+            Tensor, self._call(request, inputs, scalars, None if out is None else {"sum": out}, strategy)[0]
+        )
+
+    def _norm(
+        self,
+        method: str,
+        tensors: tuple[Any, ...],
+        scalars: Scalars,
+        quant: Quant | None,
+        outputs: Sequence[str] | None,
+        out: Mapping[str, Tensor] | None,
+        strategy: str | None,
+    ) -> NormResult:
+        if quant is not None and not isinstance(quant, Quant):
+            raise TypeError(f"quant must be a Quant, such as Quant.token_fp8(), not {quant!r}")
+        if outputs is None:
+            outputs = ("residual", "norm") if quant is None else ("residual", "norm", "quant")
+        outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        kind, layout, scale = ("", "", None) if quant is None else (quant.kind, quant.layout, quant.scale)
+        results = self._call(
+            Request(method, outputs, kind, layout), Inputs(*tensors, scale), scalars, out, strategy
+        )  # type: ignore[call-arg]
+        if kind == "static_fp8" and "quant" in outputs:
+            results[-1] = scale
+        return NormResult(*results)
+
+    def _call(
+        self,
+        request: Request,
+        inputs: Inputs,
+        scalars: Scalars,
+        out: Mapping[str, Tensor] | None,
+        strategy: str | None,
+    ) -> list[Tensor | None]:
+        if not torch.compiler.is_dynamo_compiling():
+            return self._run(request, inputs, scalars, out, strategy)
+        results = _ops.call(self.name, request, inputs, scalars, strategy)
+        for name, buffer in (out or {}).items():
+            results[OUTPUTS.index(name)] = buffer.copy_(cast(Tensor, results[OUTPUTS.index(name)]))
+        return results
+
+    def _run(
+        self,
+        request: Request,
+        inputs: Inputs,
+        scalars: Scalars,
+        out: Mapping[str, Tensor] | None,
+        strategy: str | None,
+    ) -> list[Tensor | None]:
+        with self._lock:
+            self._require_usable()
+            return self._dispatcher.run(request, inputs, scalars, out, strategy)
+
+    def _require_usable(self) -> None:
+        if self._unusable:
+            raise RuntimeError(f"the communicator is {self._unusable}")
+        if self._channel is not None and (failure := self._channel.failure()):
+            raise failure
+
+    def _failure(self) -> CollectiveError | None:
+        return (
+            self._last_failure
+            if self._unusable == "closed" or self._channel is None
+            else self._channel.failure()
+        )
+
+
+def _resolve(device: torch.device | str | int | None, emulate: bool) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() and not emulate else "cpu"
+    device = torch.device(device)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or emulate:
+        raise ValueError(
+            f"device must be {'the CPU, since emulate is set' if emulate else 'a CUDA GPU or the CPU'}, not {device}"
+        )
+    index = (
+        torch.cuda.current_device()
+        if device.index is None and torch.cuda.is_available()
+        else device.index or 0
+    )
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"device is {device}, but torch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)

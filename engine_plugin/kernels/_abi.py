@@ -1,0 +1,80 @@
+"""The layouts of csrc/params.cuh, and the header that ranks compare."""
+
+import struct
+import zlib
+from typing import NamedTuple, Self
+
+from engine_plugin.kernels._spec import DTYPES
+
+MAX_RANKS = 8
+MAX_BLOCKS = 2048
+MAX_STRATEGIES = 8
+BLOCK_BITS = 12
+
+CONTROL_BYTES = 8 * MAX_RANKS * (2 + 2 * MAX_BLOCKS)
+
+# Params: the tensors' addresses, the table row, the header, the scalars and the chunk; then the communicator.
+CALL_PARAMS = struct.Struct("<16Q3f3I2Q4I")
+CHANNEL_PARAMS = struct.Struct(f"<{3 + 2 * MAX_RANKS}Q2I")
+
+STATE = struct.Struct(f"<3Q104xI4x{2 * MAX_STRATEGIES}Q")
+TIMEOUT_OFFSET = 16
+
+TIMEOUT, MISMATCH, OVERLAP = 1, 2, 3
+
+
+class Status(NamedTuple):
+    failure: int
+    bad_token: int
+    peer: int
+    epoch: int
+    own_header: int
+    peer_header: int
+    timeout_ns: int
+
+
+OPERATIONS = ("close", "all_reduce", "moe_finalize", "moe_reduce")
+EXCHANGES = ("one_shot_push", "two_shot_push", "one_shot_pull", "two_shot_pull")
+
+_DTYPE_NAMES = tuple(name.lower() for name in DTYPES.values())
+_FIELD_BITS = (18, 29, 3, 2, 1, 3)  # from the lowest; the kernel puts the epoch in the top eight
+
+
+class Header(NamedTuple):
+    """Readable fields, for the error message, and a digest of all else that the ranks must share.
+
+    A registered call XORs its row's number into the digest.
+    """
+
+    digest: int
+    values: int
+    exchange: int
+    dtype: int  # from 1, so that no header is zero
+    fused: int
+    operation: int
+
+    @staticmethod
+    def digest_of(*facts: object) -> int:
+        return zlib.crc32(repr(facts).encode())
+
+    def encode(self) -> int:
+        word = 0
+        for value, bits in zip(reversed(self), reversed(_FIELD_BITS), strict=True):
+            word = word << bits | value % (1 << bits)
+        return word
+
+    @classmethod
+    def decode(cls, word: int) -> Self:
+        fields = []
+        for bits in _FIELD_BITS:
+            word, value = divmod(word, 1 << bits)
+            fields.append(value)
+        return cls(*fields)
+
+    def __str__(self) -> str:
+        name = OPERATIONS[self.operation]
+        if name == "close":
+            return "close()"
+        suffix = "_norm" if self.fused else ""
+        dtype, exchange = _DTYPE_NAMES[self.dtype - 1], EXCHANGES[self.exchange]
+        return f"{name}{suffix} of {self.values} {dtype} values by {exchange}"

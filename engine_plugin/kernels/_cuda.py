@@ -1,0 +1,128 @@
+"""Kernels on a GPU, through the driver API."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cuda
+
+from engine_plugin._cache import Cache
+from engine_plugin.kernels import _nvrtc
+from engine_plugin.kernels._runtime import Runtime
+from engine_plugin.kernels._spec import KernelSpec
+from engine_plugin.memory._cuda_driver import CudaDriver, check
+
+OLDEST_ARCH = 80
+
+# Modules are never unloaded: a captured graph may outlive its communicator, and the next one reuses them.
+_modules: dict[tuple[int, KernelSpec], Any] = {}
+
+
+class CudaRuntime(Runtime):
+    def __init__(self, cache: Cache, driver: CudaDriver, index: int, dependent_launch: bool) -> None:
+        super().__init__(cache)
+        self._index, self._arch, self._context = index, driver.facts.arch, driver.context
+        if self._arch < OLDEST_ARCH:
+            raise RuntimeError(f"the kernels need sm_{OLDEST_ARCH} or later, and this GPU is sm_{self._arch}")
+        self._nvrtc_version = _nvrtc.version()
+        self._context_handle = int(self._context)
+        self._attributes = [_dependent_launch()] if dependent_launch and self._arch >= 90 else []
+        self._arguments = ctypes.c_void_p()  # the kernels take one
+        self._arguments_address = ctypes.addressof(self._arguments)
+        self._stream = 0
+        # The stream of the last launch outside a capture (under 0), and in the latest capture (under its id).
+        self._last_streams: dict[int, int] = {}
+        with self._current():
+            self._event = check(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        check(cuda.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            cuda.cuCtxPopCurrent()
+
+    def _compiler(self) -> object:
+        return self._nvrtc_version, _nvrtc.OPTIONS, self._arch
+
+    def _compile(self, code: str) -> bytes:
+        return _nvrtc.compile_kernel(code, self._arch)
+
+    def _load(self, spec: KernelSpec, binary: bytes) -> Any:
+        key = self._index, spec
+        if key not in _modules:
+            with self._current():
+                function = check(
+                    cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(binary)), spec.name.encode())
+                )
+                threads, wanted = spec.geometry.threads, spec.geometry.blocks_per_sm
+                fits = check(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, 0))
+            if fits < wanted:
+                raise RuntimeError(
+                    f"{spec.name}: an SM holds {fits} blocks of {threads} threads, not {wanted}"
+                )
+            _modules[key] = function
+        return _modules[key]
+
+    def _prepare(self, function: Any, spec: KernelSpec, grid: int) -> Any:
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = spec.geometry.threads, 1, 1
+        if self._attributes:
+            config.attrs, config.numAttrs = self._attributes, len(self._attributes)
+        return [config, function, 0]  # the last is the stream that the config holds
+
+    def enter_stream(self) -> bool:
+        stream = self._stream = torch._C._cuda_getCurrentRawStream(self._index)
+        capture = _capture_id(stream)
+        if self._last_streams.get(capture) != stream:
+            self._follow_last_stream(capture)
+        return capture != 0
+
+    def _follow_last_stream(self, capture: int) -> None:
+        """In a capture the wait becomes an edge of the graph. Replays are their caller's to order."""
+        last = self._last_streams.get(capture)
+        if last is not None and _capture_id(last) == capture:
+            with self._current():
+                check(cuda.cuEventRecord(self._event, last))
+                check(cuda.cuStreamWaitEvent(self._stream, self._event, 0))
+        self._last_streams = {key: value for key, value in self._last_streams.items() if key == 0}
+        self._last_streams[capture] = self._stream
+
+    def launch(self, prepared: Any, params_address: int) -> None:
+        config, function, stream = prepared
+        if stream != self._stream:
+            config.hStream = prepared[2] = self._stream
+        self._arguments.value = params_address
+        if int(cuda.cuCtxGetCurrent()[1]) == self._context_handle:
+            check(cuda.cuLaunchKernelEx(config, function, self._arguments_address, 0))
+        else:
+            with self._current():
+                check(cuda.cuLaunchKernelEx(config, function, self._arguments_address, 0))
+
+    def synchronize(self) -> None:
+        with self._current():
+            current = torch._C._cuda_getCurrentRawStream(self._index)
+            for stream in {current, self._last_streams.get(0, current)}:
+                check(cuda.cuStreamSynchronize(stream))
+
+    def close(self) -> None:
+        with self._current():
+            cuda.cuEventDestroy(self._event)
+
+
+def _capture_id(stream: int) -> int:
+    """One more than the id of the capture that the stream is in, or 0. The default stream is never in one."""
+    if stream == 0 or not check(cuda.cuStreamIsCapturing(stream)):
+        return 0
+    return int(check(cuda.cuStreamGetCaptureInfo(stream))[1]) + 1
+
+
+def _dependent_launch() -> Any:
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute

@@ -1,0 +1,176 @@
+"""The meaning of every operation, in plain torch. Each exact strategy gives these bits.
+
+"Round" means to the input's dtype. All else is fp32, one IEEE operation at a time. A NaN stays some NaN.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_plugin._formats import FP4_GROUP, FP4_TILE_ROWS, FP8_GROUP, quantized_layouts
+from engine_plugin.quant import Quant
+
+__all__ = ["NormResult", "all_reduce", "moe_finalize", "moe_reduce", "quantize", "rms_norm", "sink"]
+
+_E4M3_MAX = 448.0
+_E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class NormResult(NamedTuple):
+    """What a `_norm` call returns. An output that was not asked for is None."""
+
+    sum: Tensor | None
+    residual: Tensor | None
+    norm: Tensor | None
+    quant: Tensor | None
+    scale: Tensor | None
+
+
+def all_reduce(parts: Sequence[Tensor]) -> Tensor:
+    """round(parts[0] + parts[1] + ...), added in that order."""
+    dtype = parts[0].dtype
+    total = parts[0].to(torch.float32 if dtype in (torch.bfloat16, torch.float16) else dtype, copy=True)
+    for part in parts[1:]:
+        total += part
+    return total.to(dtype)
+
+
+def moe_finalize(
+    rows: Tensor,
+    index: Tensor,
+    weights: Tensor | None,
+    shared: Tensor | None = None,
+    routed_scale: float = 1.0,
+) -> Tensor:
+    """round(routed_scale * sum_k(weights[t, k] * rows[index[t, k]]) + shared[t]), with k ascending.
+
+    An index that is -1, or otherwise names no row, is skipped.
+    """
+    total = rows.new_zeros(index.shape[0], rows.shape[1], dtype=torch.float32)
+    for k in range(index.shape[1] if len(rows) else 0):
+        chosen = index[:, k].clamp(0, len(rows) - 1)
+        term = rows[chosen].float()
+        if weights is not None:
+            term = weights[:, k, None].float() * term
+        total += torch.where((chosen == index[:, k])[:, None], term, 0.0)
+    return _scale_and_share(total, routed_scale, shared, rows.dtype)
+
+
+def moe_reduce(
+    experts: Tensor, scales: Tensor, shared: Tensor | None = None, routed_scale: float = 1.0
+) -> Tensor:
+    """round(routed_scale * sum_e(scales[e, t] * experts[e, t]) + shared[t]), with e ascending."""
+    total = experts.new_zeros(experts.shape[1:], dtype=torch.float32)
+    for expert, scale in zip(experts, scales, strict=True):
+        total += scale[:, None].float() * expert.float()
+    return _scale_and_share(total, routed_scale, shared, experts.dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, weight_bias: float = 0.0) -> Tensor:
+    """round(x * (1 / sqrt(mean(x^2) + eps)) * (weight + weight_bias)), over the last dimension.
+
+    The squares add up in a binary tree of adjacent pairs, padded with zeros to a power of two.
+    """
+    values, hidden = x.float(), x.shape[-1]
+    squares = torch.nn.functional.pad(values * values, (0, (1 << (hidden - 1).bit_length()) - hidden))
+    while squares.shape[-1] > 1:
+        squares = squares[..., 0::2] + squares[..., 1::2]
+    # torch's fp32 square root on a CPU can be off by one place; fp64's, rounded, never is.
+    root = (_divide(squares, hidden) + eps).double().sqrt().float()
+    return (values * (torch.ones_like(root) / root) * (weight.float() + weight_bias)).to(x.dtype)
+
+
+def sink(
+    total: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    *,
+    weight_bias: float = 0.0,
+    quant: Quant | None = None,
+    bias: Tensor | None = None,
+    pre_weight: Tensor | None = None,
+) -> NormResult:
+    """All that follows the exchange: bias, a first norm, the residual, the norm and quantisation."""
+    if bias is not None:
+        total = all_reduce([total, bias])
+    stream = total if pre_weight is None else rms_norm(total, pre_weight, eps, weight_bias)
+    stream = all_reduce([stream] if residual is None else [stream, residual])
+    norm = None if weight is None else rms_norm(stream, weight, eps, weight_bias)
+    codes, scale = (None, None) if quant is None or norm is None else quantize(norm, quant)
+    return NormResult(total, stream, norm, codes, scale)
+
+
+def quantize(norm: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
+    """The codes and their scales. docs/operations.md gives each format."""
+    codes_layout, scale_layout = quantized_layouts(norm.shape, quant.kind, quant.layout)
+    values = norm.float().reshape(-1, norm.shape[-1])
+    if quant.kind == "nvfp4":
+        assert quant.scale is not None
+        codes, scale = _nvfp4(values, quant.scale.reshape(()), FP4_TILE_ROWS[quant.layout])
+    elif quant.scale is not None:
+        codes, scale = _e4m3(values / quant.scale.reshape(())), quant.scale
+    elif quant.kind == "token_fp8":
+        codes, scale = _scaled_fp8(values, values.shape[1], 1 / (512 * _E4M3_MAX), ue8m0=False)
+    else:
+        codes, scale = _scaled_fp8(values, FP8_GROUP, 1e-10, ue8m0=quant.layout == "ue8m0")
+    if scale_layout is not None:
+        scale = scale_layout.empty(norm.device).copy_(scale)
+    return codes.reshape(codes_layout.shape), scale
+
+
+def _scale_and_share(total: Tensor, routed_scale: float, shared: Tensor | None, dtype: torch.dtype) -> Tensor:
+    total = total * routed_scale
+    return (total if shared is None else total + shared.float()).to(dtype)
+
+
+def _divide(values: Tensor, divisor: float) -> Tensor:
+    # By a Python number, torch's GPU kernel multiplies by the reciprocal instead.
+    return values / torch.full_like(values, divisor)
+
+
+def _e4m3(values: Tensor) -> Tensor:
+    return values.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
+
+
+def _scaled_fp8(values: Tensor, group: int, smallest_scale: float, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    groups = values.unflatten(1, (-1, group))
+    scale = stored = _divide(groups.abs().amax(2), _E4M3_MAX).clamp(min=smallest_scale)
+    if ue8m0:
+        bits = scale.view(torch.int32).long() & 0x7FFFFFFF
+        exponent = ((bits + 0x7FFFFF) >> 23).clamp(max=255).int()
+        scale = (exponent << 23).view(torch.float32)
+        padded = torch.nn.functional.pad(exponent.to(torch.uint8), (0, -exponent.shape[1] % 4))
+        stored = padded.contiguous().view(torch.int32)
+    return _e4m3(groups / scale[..., None]), stored
+
+
+def _nvfp4(values: Tensor, global_scale: Tensor, tile_rows: int) -> tuple[Tensor, Tensor]:
+    groups = values.unflatten(1, (-1, FP4_GROUP))
+    scale = _e4m3(_divide(global_scale * groups.abs().amax(2), _E2M1_VALUES[-1]))
+    divisor = torch.where(scale.float() == 0, torch.inf, scale.float())
+    codes = _e2m1(groups * global_scale / divisor[..., None]).flatten(1)
+    return codes[:, 0::2] | codes[:, 1::2] << 4, _swizzle(scale.view(torch.uint8), tile_rows).view(
+        scale.dtype
+    )
+
+
+def _e2m1(values: Tensor) -> Tensor:
+    """Nearest, ties to the even code, saturating. E2M1 has no NaN: one becomes +6, under a NaN scale."""
+    magnitude, codes = values.abs(), values.signbit().to(torch.uint8) << 3
+    for code in range(1, len(_E2M1_VALUES)):
+        midpoint = (_E2M1_VALUES[code - 1] + _E2M1_VALUES[code]) / 2
+        codes += magnitude > midpoint if code % 2 else magnitude >= midpoint
+    return codes.masked_fill(values.isnan(), 7)
+
+
+def _swizzle(scale: Tensor, tile_rows: int) -> Tensor:
+    if tile_rows == 1:
+        return scale
+    padded = torch.nn.functional.pad(scale, (0, -scale.shape[1] % 4, 0, -scale.shape[0] % tile_rows))
+    # A 128-row tile interleaves its four bands of 32 rows; an 8-row tile is one band.
+    band = min(tile_rows, 32)
+    tiles = padded.view(len(padded) // tile_rows, tile_rows // band, band, padded.shape[1] // 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(padded.shape)

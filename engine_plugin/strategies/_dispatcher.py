@@ -1,0 +1,304 @@
+"""Serving one call: pick a route, then run a kernel, the backend, or the general path."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_plugin import reference
+from engine_plugin.errors import Unsupported
+from engine_plugin.kernels._channel import Launch
+from engine_plugin.kernels._spec import PACK_BYTES, Signature, SinkSpec
+from engine_plugin.memory._registration import GraphRegistry
+from engine_plugin.quant import Quant
+from engine_plugin.strategies import _buffers
+from engine_plugin.strategies._backend import Backend
+from engine_plugin.strategies._buffers import Outputs
+from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, LOCAL, STRATEGIES
+from engine_plugin.strategies._launcher import Launcher
+from engine_plugin.strategies._operation import Inputs, Operation, Request, Scalars, as_floats, examine
+from engine_plugin.strategies._plan import Plan
+
+_log = logging.getLogger("tpfuse")
+
+ALL_REDUCE = Request("all_reduce")
+_GENERAL = "general"  # reference.py for the source and the sink, around a plain allreduce
+_REMEMBERED_OPERATIONS = 4096
+_NO_OUTPUTS: Outputs = [None] * 5
+
+
+class _Route(NamedTuple):
+    strategy: str
+    reason: str = ""  # why it is a fallback
+    launches: list[Launch] | None = None  # for an exchange
+    before: list[Launch] | None = None  # the source, before the backend
+    after: list[Launch] | None = None  # the sink, after the backend
+
+
+class Dispatcher:
+    def __init__(self, device: torch.device, backend: Backend, deterministic: bool) -> None:
+        self.device, self.backend, self.deterministic = device, backend, deterministic
+        self.launcher: Launcher | None = None
+        self.exchanges: tuple[str, ...] = ()  # those that are admitted
+        self.registry: GraphRegistry | None = None  # set while graph inputs are being registered
+        # A backend that cannot be captured is gloo, which goes through the host: it is only a last resort.
+        self.backend_competes = backend.capturable and not deterministic
+        self.methods: Counter[str] = Counter()
+        self.fallbacks: Counter[str] = Counter()
+        self.backend_traffic: Counter[str] = Counter(calls=0, bytes=0)
+        # For the general path, which has no kernel to report it: one more than a token with a bad MoE index.
+        with torch.inference_mode(False):
+            self._bad_token = torch.zeros((), dtype=torch.int64, device=device)
+        self._has_seen_index = False
+        self._plan: Plan | None = None
+        self._loaded: set[Signature] = set()
+        self._operations: dict[object, Operation] = {}
+
+    def adopt(self, exchanges: tuple[str, ...], plan: Plan | None) -> None:
+        self.exchanges, self._plan = exchanges, plan
+        self._operations.clear()
+
+    def load(self, *signatures: Signature) -> None:
+        """Load all that any later call of these signatures may need, under capture too."""
+        if self.launcher is not None:
+            kernels = [(signature, exchange) for signature in signatures for exchange in self.exchanges]
+            local = [part for signature in signatures for part in _around_backend(signature) if part]
+            self.launcher.load(kernels + [(part, LOCAL) for part in local])
+            self._loaded.update(signatures)
+
+    def run(
+        self,
+        request: Request,
+        inputs: Inputs,
+        scalars: Scalars = Scalars(),  # noqa: B008
+        out: Mapping[str, Tensor] | None = None,
+        strategy: str | None = None,
+    ) -> Outputs:
+        try:
+            key = (
+                request,
+                *[
+                    tensor if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+                    for tensor in inputs
+                ],
+            )
+            operation = self._operations[key]
+        except (KeyError, AttributeError, TypeError):
+            operation = examine(request, inputs, self.device)
+            if len(self._operations) >= _REMEMBERED_OPERATIONS:
+                self._operations.clear()
+            self._operations[key] = operation
+        if not (type(scalars.eps) is type(scalars.weight_bias) is type(scalars.routed_scale) is float):
+            scalars = as_floats(scalars)
+        given = _NO_OUTPUTS
+        if out is not None:
+            given = _buffers.check_out(operation, out, self.device, request.method.endswith("_norm"))
+
+        mode = "eager"
+        if self._is_capturing():
+            registers = self.registry is not None and operation.signature.source.kind == "tensor"
+            mode = "registered" if registers else "graph"
+        route = operation.routes.get((mode, strategy)) or self._route(operation, mode, strategy)
+        results: Outputs
+        if route.launches is not None:
+            claims = mode == "registered" and EXCHANGES[route.strategy].pulls
+            results = self._launch(operation, route.launches, inputs, scalars, given, claims)
+        elif route.strategy == BACKEND:
+            results = self._through_backend(operation, route, inputs, scalars, given)
+        else:
+            results = self._in_torch(operation, inputs, scalars, strategy)
+            self.methods[ALL_REDUCE.method] -= 1
+        self.methods[request.method] += 1
+        if route.reason:
+            self.fallbacks[route.reason] += 1
+        return results if out is None else _buffers.deliver(results, given)
+
+    def _is_capturing(self) -> bool:
+        if self.launcher is not None:
+            return self.launcher.channel.runtime.enter_stream()
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def _route(self, operation: Operation, mode: str, forced: str | None) -> _Route:
+        signature, obstacle = operation.signature, operation.obstacle
+        if forced is not None and forced not in STRATEGIES:
+            raise Unsupported(f"strategy {forced!r} is unknown; the strategies are {', '.join(STRATEGIES)}")
+        if forced in EXCHANGES and (obstacle or forced not in self.exchanges):
+            raise Unsupported(
+                f"strategy {forced} cannot serve this call: {obstacle or 'it was not admitted on this group'}"
+            )
+        if signature.hidden and (obstacle or self.launcher is None):
+            return _Route(_GENERAL, obstacle or "no kernels")
+        if not obstacle and self.launcher is not None and signature not in self._loaded:
+            if mode != "eager":
+                _log.warning(
+                    "tpfuse: a call was captured with no eager call like it before, so it is not fused"
+                )
+                return _Route(_GENERAL, "first seen under capture")
+            self.load(signature)
+
+        if forced or obstacle or self._plan is None:
+            route = self._build(operation, mode, forced or BACKEND)
+            reason = "" if forced else obstacle or "no peer memory"
+        else:
+            route, reason = self._planned(operation, mode, self._plan)
+        route = operation.routes[mode, forced] = route._replace(reason=reason)
+        return route
+
+    def _planned(self, operation: Operation, mode: str, plan: Plan) -> tuple[_Route, str]:
+        kind = "fused" if operation.signature.hidden else "plain"
+        usable = (*self.exchanges, BACKEND) if self.backend_competes else self.exchanges
+        for name in [*plan.preferences(kind, mode, operation.nbytes), *self.exchanges]:
+            with suppress(Unsupported):
+                if name in usable:
+                    return self._build(operation, mode, name), "the plan prefers the backend" * (
+                        name == BACKEND
+                    )
+        return self._build(operation, mode, BACKEND), "a row does not fit the workspace"
+
+    def _build(self, operation: Operation, mode: str, strategy: str) -> _Route:
+        launcher, shape = self.launcher, operation.shape
+        if launcher is not None and strategy != BACKEND:
+            return _Route(strategy, launches=launcher.launches(operation.signature, strategy, shape))
+        if mode != "eager" and not self.backend.capturable:
+            raise Unsupported(
+                "this call needs the backend, and the process group's cannot be captured in a graph"
+            )
+        before, after = (
+            launcher.launches(part, LOCAL, shape) if part and launcher else None
+            for part in _around_backend(operation.signature)
+        )
+        return _Route(BACKEND, before=before, after=after)
+
+    def _launch(
+        self,
+        operation: Operation,
+        launches: list[Launch],
+        inputs: Inputs,
+        scalars: Scalars,
+        given: Outputs,
+        claims: bool = False,
+    ) -> Outputs:
+        assert self.launcher is not None
+        x = inputs.x
+        if not operation.signature.hidden and x.nbytes % PACK_BYTES:
+            return self._launch_padded(operation, launches, x, claims)
+        addresses = []
+        for tensor in inputs:
+            address = 0
+            if tensor is not None and (
+                (address := tensor.data_ptr()) % PACK_BYTES or not tensor.is_contiguous()
+            ):
+                copies = Inputs._make(
+                    tensor if tensor is None else _buffers.packed(tensor) for tensor in inputs
+                )
+                return self._launch(operation, launches, copies, scalars, given, claims)
+            addresses.append(address)
+
+        results = _NO_OUTPUTS.copy() if given is _NO_OUTPUTS else _buffers.writable(operation, inputs, given)
+        addresses += (0, 0, 0, 0, 0)
+        for place, layout in operation.layouts:
+            if (result := results[place]) is None:
+                # Of the ways to allocate, this one is the quickest.
+                is_like_x = place < 3 and not operation.source_rows and x.shape == operation.shape
+                result = results[place] = torch.empty_like(x) if is_like_x else layout.empty(self.device)
+            addresses[len(inputs) + place] = result.data_ptr()
+        scale_strides = (0, 0) if results[-1] is None else results[-1].stride()
+
+        row = None
+        if claims and self.registry is not None:
+            # Peers may still be reading the input while this rank writes its outputs.
+            allowed = not any(result is not None and _buffers.overlap(result, x) for result in results)
+            row = self.registry.claim(x.data_ptr(), x.nbytes, allowed)
+        self.launcher.channel.launch(
+            launches, addresses, (*scalars, operation.source_rows, *scale_strides), row
+        )
+        return results
+
+    def _launch_padded(
+        self, operation: Operation, launches: list[Launch], x: Tensor, claims: bool
+    ) -> Outputs:
+        """Kernels move whole packs, so a message with a ragged end is summed in a longer copy."""
+        longer = x.new_zeros(x.numel() + -x.nbytes % PACK_BYTES // x.itemsize)
+        total = longer[: x.numel()].view(x.shape).copy_(x)
+        self._launch(operation, launches, Inputs(longer), Scalars(), [longer, *_NO_OUTPUTS[1:]], claims)
+        return [total, *_NO_OUTPUTS[1:]]
+
+    def _through_backend(
+        self, operation: Operation, route: _Route, inputs: Inputs, scalars: Scalars, given: Outputs
+    ) -> Outputs:
+        self.backend_traffic.update(calls=1, bytes=operation.nbytes)
+        partial = inputs.x
+        if route.before is not None:
+            source = examine(Request(operation.signature.source.kind), inputs, self.device)
+            partial = self._launch(source, route.before, inputs, scalars, _NO_OUTPUTS)[0]  # type: ignore[assignment]
+        partial = partial.contiguous()
+        if (fused := self._backends_own_norm(operation.signature.sink, partial, inputs, scalars)) is not None:
+            return [None, fused[1], fused[0], None, None]
+        is_exact = self.deterministic and partial.is_floating_point()
+        total = self.backend.exact_all_reduce(partial) if is_exact else self.backend.all_reduce(partial)
+        if route.after is None:
+            return [total, *_NO_OUTPUTS[1:]]
+        return self._launch(operation, route.after, inputs._replace(x=total), scalars, given)
+
+    def _backends_own_norm(
+        self, sink: SinkSpec, partial: Tensor, inputs: Inputs, scalars: Scalars
+    ) -> tuple[Tensor, Tensor] | None:
+        usual = SinkSpec(frozenset({"residual", "norm"}), residual=True, weight=partial.dtype)
+        if sink != usual or scalars.weight_bias or self.deterministic:
+            return None
+        assert inputs.residual is not None and inputs.weight is not None
+        return self.backend.all_reduce_norm(partial, inputs.residual, inputs.weight, scalars.eps)
+
+    def _in_torch(
+        self, operation: Operation, inputs: Inputs, scalars: Scalars, strategy: str | None
+    ) -> Outputs:
+        _, _, source, sink = operation.signature
+        x, index, weights, shared, bias, pre_weight, residual, weight, quant_scale = inputs
+        if index is not None:
+            self._note_bad_tokens(((index < -1) | (index >= len(x))).any(1))
+            x = reference.moe_finalize(x, index, weights, shared, scalars.routed_scale)
+        elif source.kind == "moe_reduce" and weights is not None:
+            x = reference.moe_reduce(x, weights, shared, scalars.routed_scale)
+        total = self.run(ALL_REDUCE, Inputs(x), strategy=strategy)[0]
+        assert total is not None
+        results = [total]
+        if sink != SinkSpec():
+            quant = Quant(sink.quant, sink.layout, quant_scale) if sink.quant else None
+            options = {"bias": bias, "pre_weight": pre_weight}
+            results = list(
+                reference.sink(
+                    total,
+                    residual,
+                    weight,
+                    scalars.eps,
+                    weight_bias=scalars.weight_bias,
+                    quant=quant,
+                    **options,
+                )
+            )
+        written = dict(operation.layouts)
+        return [results[place] if place in written else None for place in range(len(_NO_OUTPUTS))]
+
+    def _note_bad_tokens(self, is_bad: Tensor) -> None:
+        if len(is_bad):
+            numbers = torch.arange(1, len(is_bad) + 1, device=self.device)
+            torch.maximum(self._bad_token, (numbers * is_bad).amax(), out=self._bad_token)
+            self._has_seen_index = True
+
+    def take_bad_token(self, synchronize: bool) -> int | None:
+        """A token whose MoE index was out of range, if there was one since the last look."""
+        if synchronize and self._has_seen_index and (found := int(self._bad_token)):
+            self._bad_token.zero_()
+            return found - 1
+        return None if self.launcher is None else self.launcher.channel.take_bad_token()
+
+
+def _around_backend(signature: Signature) -> tuple[Signature | None, Signature | None]:
+    """The kernels that run before and after the backend's allreduce, where there is work for them."""
+    dtype, hidden, source, sink = signature
+    before = Signature(dtype, hidden, source) if source.kind != "tensor" else None
+    return before, Signature(dtype, hidden, sink=sink) if sink != SinkSpec() else None

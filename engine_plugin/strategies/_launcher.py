@@ -1,0 +1,93 @@
+"""Turning an operation and an exchange into launches. Only facts that all ranks share go into them."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from engine_plugin.errors import Unsupported
+from engine_plugin.kernels import _abi
+from engine_plugin.kernels._channel import Channel, Launch, buffer_bytes
+from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, KernelSpec, Signature, SinkSpec
+from engine_plugin.strategies import _geometry
+from engine_plugin.strategies._exchanges import EXCHANGES, LOCAL
+
+# A launch numbers its packs in 32 bits.
+_LARGEST_LOCAL_PACKS = 1 << 30
+
+
+class Launcher:
+    def __init__(
+        self, channel: Channel, rank: int, world: int, sms: int, arch: int, workspace_bytes: int
+    ) -> None:
+        self.channel, self.sms = channel, sms
+        self._rank, self._world, self._has_clusters = rank, world, arch >= 90
+        self._buffer_packs = buffer_bytes(workspace_bytes) // PACK_BYTES
+
+    def specs(self, signature: Signature, exchange: str) -> list[KernelSpec]:
+        ladder = _geometry.ladder(signature, exchange, self._world, self._has_clusters)
+        world = 1 if exchange == LOCAL else self._world
+        return [KernelSpec(signature, exchange, world, geometry) for geometry in ladder]
+
+    def load(self, kernels: Iterable[tuple[Signature, str]]) -> None:
+        """Load every variant of these signatures and exchanges, so that no later call has to."""
+        if self.channel.runtime.loads_ahead:
+            specs = [spec for signature, exchange in kernels for spec in self.specs(signature, exchange)]
+            # Ranks that share a cache each start on a part of their own.
+            start = len(specs) * self._rank // self._world
+            self.channel.runtime.load(specs[start:] + specs[:start])
+
+    def launches(self, signature: Signature, exchange: str, shape: Sequence[int]) -> list[Launch]:
+        """One launch a chunk. Even an empty message has one, so that the ranks compare their headers."""
+        values = torch.Size(shape).numel()
+        nbytes = values * signature.dtype.itemsize
+        packs = -(-nbytes // PACK_BYTES)
+        operation = signature.source.kind if signature.source.kind != "tensor" else "all_reduce"
+        fused = signature.sink != SinkSpec()
+        spec, rows, most_teams = self._pick(
+            signature if packs else Signature(signature.dtype), exchange, packs
+        )
+        chunks = -(-rows // self._rows_that_fit(spec))
+        strategy = 0 if exchange == LOCAL else _abi.EXCHANGES.index(exchange)
+        launches = []
+        for chunk in range(chunks):
+            first, end = rows * chunk // chunks, rows * (chunk + 1) // chunks
+            header = _abi.Header(
+                digest=_abi.Header.digest_of(tuple(shape), spec.geometry, first, end),
+                values=values,
+                exchange=strategy,
+                dtype=list(DTYPES).index(signature.dtype) + 1,
+                fused=fused,
+                operation=_abi.OPERATIONS.index(operation),
+            )
+            prepared = self.channel.runtime.prepare(spec, min(end - first, most_teams) * spec.geometry.team)
+            counted = 0 if chunk else nbytes
+            launches.append(
+                Launch(prepared, header.encode(), (packs, counted, first, end - first, rows, strategy))
+            )
+        return launches
+
+    def handshake(self, closing: bool) -> None:
+        """Trade headers with every peer, and nothing else."""
+        (launch,) = self.launches(Signature(torch.bfloat16), "one_shot_push", (0,))
+        if closing:
+            header = _abi.Header.decode(launch.header)._replace(operation=_abi.OPERATIONS.index("close"))
+            launch = launch._replace(header=header.encode())
+        self.channel.runtime.enter_stream()
+        self.channel.launch([launch], [0] * 14, [0] * 6)
+
+    def _pick(self, signature: Signature, exchange: str, packs: int) -> tuple[KernelSpec, int, int]:
+        """The variant, the message's rows in it, and how many teams are sure to be resident together."""
+        for spec in self.specs(signature, exchange):
+            rows = max(-(-packs // spec.row_packs), 1)
+            blocks = min(self.sms * spec.geometry.blocks_per_sm, _abi.MAX_BLOCKS)
+            if rows * spec.geometry.team <= blocks:
+                break
+        return spec, rows, blocks // spec.geometry.team
+
+    def _rows_that_fit(self, spec: KernelSpec) -> int:
+        if spec.exchange == LOCAL:
+            return _LARGEST_LOCAL_PACKS // spec.row_packs
+        rows = EXCHANGES[spec.exchange].rows_that_fit(self._buffer_packs, spec.row_packs, self._world)
+        if rows < 1:
+            raise Unsupported(f"{spec.exchange} cannot fit one row in the workspace; raise workspace_bytes")
+        return rows

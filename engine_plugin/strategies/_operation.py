@@ -1,0 +1,185 @@
+"""Checking a call's arguments, once for each combination of shapes, and what follows from them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_plugin._formats import Layout, quantized_layouts
+from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, Signature, SinkSpec, SourceSpec
+
+LARGEST_HIDDEN = 32768
+LARGEST_TOP_K = 32
+
+OUTPUTS = ("sum", "residual", "norm", "quant", "scale")  # in the order of Params
+
+
+class Inputs(NamedTuple):
+    """A call's tensors, in the order of Params."""
+
+    x: Tensor  # the tensor, the MoE rows, or the experts' outputs
+    choices: Tensor | None = None  # MoE's index
+    weights: Tensor | None = None
+    shared: Tensor | None = None
+    bias: Tensor | None = None
+    pre_weight: Tensor | None = None
+    residual: Tensor | None = None
+    weight: Tensor | None = None
+    quant_scale: Tensor | None = None
+
+
+class Scalars(NamedTuple):
+    routed_scale: float = 1.0
+    eps: float = 0.0
+    weight_bias: float = 0.0
+
+
+class Request(NamedTuple):
+    method: str  # of the communicator
+    outputs: tuple[str, ...] = ("sum",)
+    quant: str = ""
+    layout: str = ""
+
+
+@dataclass(slots=True)
+class Operation:
+    signature: Signature
+    shape: torch.Size  # of the sum
+    layouts: list[tuple[int, Layout]]  # each output that is written, by its place in OUTPUTS
+    obstacle: str  # why no kernel can serve it; empty if one can
+    source_rows: int
+    routes: dict[tuple[str, str | None], Any] = field(default_factory=dict)  # the dispatcher's
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.signature.dtype.itemsize
+
+
+def examine(request: Request, inputs: Inputs, device: torch.device) -> Operation:
+    """Raise a TypeError or ValueError that names the argument, or describe the call."""
+    kind = request.method.removesuffix("_norm")
+    name = {"all_reduce": "x", "moe_finalize": "rows", "moe_reduce": "experts"}[kind]
+    x = inputs.x
+    require(name, x, device, None if request.method == "all_reduce" else DTYPES)
+    source, shape = SourceSpec(), x.shape
+    if kind != "all_reduce":
+        source, shape = _examine_moe(kind, inputs, device)
+    sink = _examine_sink(request, inputs, shape, name, device) if kind != request.method else SinkSpec()
+
+    is_plain = source == SourceSpec() and sink == SinkSpec()
+    signature = Signature(x.dtype, 0 if is_plain else shape[-1], source, sink)
+    layouts = {output: Layout(tuple(shape), x.dtype) for output in sink.outputs}
+    if sink.quant:
+        layouts["quant"], scale = quantized_layouts(shape, sink.quant, sink.layout)
+        layouts |= {"scale": scale} if scale else {}
+    placed = [(place, layouts[output]) for place, output in enumerate(OUTPUTS) if output in layouts]
+    return Operation(signature, shape, placed, _obstacle(signature), 0 if kind == "all_reduce" else len(x))
+
+
+def as_floats(scalars: Scalars) -> Scalars:
+    for name, value in scalars._asdict().items():
+        if not isinstance(value, Real):
+            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return Scalars._make(map(float, scalars))
+
+
+def require(
+    name: str,
+    tensor: object,
+    device: torch.device,
+    dtypes: Collection[torch.dtype] | None,
+    shape: Sequence[int | str] | None = None,
+) -> Tensor:
+    """In `shape`, a word stands for any size."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not {type(tensor).__name__}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the communicator's device is {device}")
+    if dtypes is not None and tensor.dtype not in dtypes:
+        allowed = " or ".join(map(str, dict.fromkeys(dtypes)))
+        raise TypeError(f"{name} must have dtype {allowed}, not {tensor.dtype}")
+    if shape is not None and (
+        tensor.dim() != len(shape)
+        or any(
+            not isinstance(wanted, str) and wanted != size
+            for wanted, size in zip(shape, tensor.shape, strict=True)
+        )
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+    return tensor
+
+
+def _examine_moe(kind: str, inputs: Inputs, device: torch.device) -> tuple[SourceSpec, torch.Size]:
+    x, weights = inputs.x, inputs.weights
+    weight_dtypes = (x.dtype, torch.float32)
+    if kind == "moe_finalize":
+        require("rows", x, device, None, ("rows", "hidden"))
+        index = require("index", inputs.choices, device, (torch.int32, torch.int64), ("tokens", "top_k"))
+        if weights is not None:
+            require("weights", weights, device, weight_dtypes, index.shape)
+        source = SourceSpec(kind, top_k=index.shape[1], wide_index=index.dtype == torch.int64)
+        shape = torch.Size((len(index), x.shape[1]))
+    else:
+        require("experts", x, device, None, ("experts", "tokens", "hidden"))
+        require("scales", weights, device, weight_dtypes, x.shape[:2])
+        source, shape = SourceSpec(kind), x.shape[1:]
+    if inputs.shared is not None:
+        require("shared", inputs.shared, device, (x.dtype,), shape)
+    return source._replace(weights=_dtype(weights), shared=inputs.shared is not None), shape
+
+
+def _examine_sink(
+    request: Request, inputs: Inputs, shape: torch.Size, name: str, device: torch.device
+) -> SinkSpec:
+    outputs, dtype = frozenset(request.outputs), inputs.x.dtype
+    if not outputs or not outputs <= set(OUTPUTS[:4]):
+        raise ValueError(f"outputs must name some of {OUTPUTS[:4]}, not {request.outputs}")
+    if not shape or shape[-1] == 0:
+        raise ValueError(
+            f"{name} must have a last dimension that is not empty, not shape {list(inputs.x.shape)}"
+        )
+    normalizes, quantizes = bool(outputs & {"norm", "quant"}), "quant" in outputs
+    if inputs.residual is not None:
+        require("residual", inputs.residual, device, (dtype,), shape)
+    if inputs.bias is not None:
+        require("bias", inputs.bias, device, (dtype,), shape[-1:])
+    if inputs.pre_weight is not None:
+        require("pre_weight", inputs.pre_weight, device, (dtype, torch.float32), shape[-1:])
+    if inputs.weight is not None or normalizes:
+        require("weight", inputs.weight, device, (dtype, torch.float32), shape[-1:])
+    if quantizes and not request.quant:
+        raise ValueError("outputs asks for 'quant', so quant must say which format")
+    if request.quant in ("static_fp8", "nvfp4"):
+        scale = require("quant's scale", inputs.quant_scale, device, (torch.float32,))
+        if scale.numel() != 1:
+            raise ValueError(f"quant's scale must hold one value, not shape {list(scale.shape)}")
+    past_sum = outputs != {"sum"}
+    return SinkSpec(
+        outputs=outputs,
+        bias=inputs.bias is not None,
+        pre_weight=_dtype(inputs.pre_weight) if past_sum else None,
+        residual=inputs.residual is not None and past_sum,
+        weight=_dtype(inputs.weight) if normalizes else None,
+        quant=request.quant if quantizes else "",
+        layout=request.layout if quantizes else "",
+    )
+
+
+def _obstacle(signature: Signature) -> str:
+    dtype, hidden, source, _ = signature
+    if dtype not in DTYPES:
+        return f"no kernel takes {dtype}"
+    if hidden * dtype.itemsize % PACK_BYTES or (source.kind != "tensor" and hidden == 0):
+        return f"a row is not a multiple of {PACK_BYTES} bytes"
+    if hidden > LARGEST_HIDDEN:
+        return f"the hidden size is over {LARGEST_HIDDEN}"
+    if source.kind == "moe_finalize" and not 0 < source.top_k <= LARGEST_TOP_K:
+        return f"top-k is not between 1 and {LARGEST_TOP_K}"
+    return ""
+
+
+def _dtype(tensor: Tensor | None) -> torch.dtype | None:
+    return None if tensor is None else tensor.dtype

@@ -1,0 +1,91 @@
+"""Timing the admitted strategies and the backend, and making a plan of the winners."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise, product
+from typing import Protocol
+
+import torch
+
+from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES
+from engine_plugin.strategies._plan import KINDS, MODES, Plan, Rules
+from engine_plugin.strategies._selftest import HIDDEN
+
+Candidate = tuple[str, str]  # a mode and a strategy
+Progress = Callable[[int, int], None]
+
+_ROW_BYTES = HIDDEN * torch.bfloat16.itemsize
+_QUICK_TOKENS = tuple(2**power for power in range(13))  # 8 KiB to 32 MiB
+_THOROUGH_TOKENS = tuple(sorted({round(2 ** (power / 2)) for power in range(29)}))  # to 128 MiB
+# A strategy keeps the next size too unless another is this much faster, so that noise does not shred the plan.
+_MARGIN = 1.02
+# One-shot only falls further behind as messages grow.
+_HOPELESS = 2.0
+
+
+class Stopwatch(Protocol):
+    def __call__(self, kind: str, tokens: int, candidates: Sequence[Candidate]) -> list[float]:
+        """Collective. This rank's seconds a call, for each candidate."""
+
+
+def tune(
+    bootstrap: Bootstrap,
+    stopwatch: Stopwatch,
+    strategies: Mapping[str, Sequence[str]],
+    topology: str,
+    thorough: bool = False,
+    progress: Progress | None = None,
+) -> Plan:
+    """Collective. `strategies` says which may run in each mode. Every rank sees the same times, so gets the same plan."""
+    sizes = _THOROUGH_TOKENS if thorough else _QUICK_TOKENS
+
+    def slowest_rank(kind: str, tokens: int, candidates: list[Candidate]) -> dict[Candidate, float]:
+        by_rank = bootstrap.exchange("tuning", lambda: stopwatch(kind, tokens, candidates))
+        return dict(zip(candidates, map(max, zip(*by_rank, strict=True)), strict=True))
+
+    winners: dict[tuple[str, str], list[str]] = {key: [] for key in product(KINDS, MODES)}
+    for kind_number, kind in enumerate(KINDS):
+        running = [(mode, name) for mode in ("graph", "registered") for name in strategies[mode]]
+        for size_number, tokens in enumerate(sizes):
+            # Registration changes nothing for a push or the backend, so those are timed once.
+            same_as = {
+                c: c if c[1] in EXCHANGES and EXCHANGES[c[1]].pulls else ("graph", c[1]) for c in running
+            }
+            measured = slowest_rank(kind, tokens, list(dict.fromkeys(same_as.values())))
+            times = {candidate: measured[timed] for candidate, timed in same_as.items()}
+            # Eagerly our kernels all cost the host the same, which would hide their own differences.
+            kernel = min((c for c in times if c[0] == "graph" and c[1] != BACKEND), key=times.__getitem__)[1]
+            eager = [("eager", name) for name in (kernel, BACKEND) if name in strategies["eager"]]
+            times |= slowest_rank(kind, tokens, eager) if len(eager) > 1 else {eager[0]: 1.0}
+            for mode in MODES:
+                chosen = winners[kind, mode]
+                in_mode = {name: time for (its_mode, name), time in times.items() if its_mode == mode}
+                chosen.append(_winner(in_mode, chosen[-1] if chosen else None, strategies[mode] or [kernel]))
+            running = [c for c in running if not _is_hopeless(c, times)]
+            if progress is not None:
+                progress(kind_number * len(sizes) + size_number + 1, len(KINDS) * len(sizes))
+    rules = {key: _rules(sizes, chosen) for key, chosen in winners.items()}
+    if not strategies["registered"]:
+        rules |= {(kind, "registered"): rules[kind, "graph"] for kind in KINDS}
+    return Plan(bootstrap.size, topology, rules)
+
+
+def _winner(times: Mapping[str, float], last_winner: str | None, untimed: Sequence[str]) -> str:
+    def handicapped(name: str) -> float:
+        return times[name] / (_MARGIN if name == last_winner else 1)
+
+    return min(times, key=handicapped, default=untimed[0])
+
+
+def _is_hopeless(candidate: Candidate, times: Mapping[Candidate, float]) -> bool:
+    mode, name = candidate
+    rival = times.get((mode, name.replace("one_shot", "two_shot")), math.inf)
+    return times[candidate] > _HOPELESS * rival
+
+
+def _rules(sizes: Sequence[int], winners: Sequence[str]) -> Rules:
+    """Each winner serves up to the geometric mean of its size and the next one's."""
+    limits = [round(math.sqrt(a * b) * _ROW_BYTES / 1024) * 1024.0 for a, b in pairwise(sizes)]
+    steps = zip([*limits, math.inf], winners, [*winners[1:], None], strict=True)
+    return tuple((limit, name) for limit, name, following in steps if name != following)
