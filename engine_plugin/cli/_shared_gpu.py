@@ -6,10 +6,12 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from cuda.bindings import driver
+
+from engine_plugin.cli._output import Failure
+from engine_plugin.memory._cuda_driver import check
 
 MPS_CONTROL = "nvidia-cuda-mps-control"
 SM_GRANULARITY = 8
@@ -53,7 +55,7 @@ def _start_daemon(log: Path) -> None:
         try:
             subprocess.run([MPS_CONTROL, "-d"], stdout=output, stderr=output, check=True, timeout=30)
         except (OSError, subprocess.SubprocessError) as error:
-            raise RuntimeError(
+            raise Failure(
                 f"ranks that share a GPU need MPS, which did not start: {error} {log.read_text()}".strip()
             ) from error
 
@@ -66,23 +68,17 @@ def own_sms(device_index: int, slot: int, slots: int) -> tuple[torch.cuda.Stream
     if not 0 <= slot < slots:
         raise ValueError(f"slot must be from 0 to {slots - 1}, not {slot}")
     torch.zeros(1, device=torch.device("cuda", device_index))  # Makes the primary context.
-    (device,) = _call(driver.cuDeviceGet, device_index)
-    (sms,) = _call(driver.cuDeviceGetDevResource, device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    device = check(driver.cuDeviceGet(device_index))
+    sms = check(driver.cuDeviceGetDevResource(device, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM))
     total = torch.cuda.get_device_properties(device_index).multi_processor_count
-    share = total // slots // SM_GRANULARITY * SM_GRANULARITY
-    groups, count, _ = _call(driver.cuDevSmResourceSplitByCount, slots, sms, 0, max(share, SM_GRANULARITY))
+    share = max(total // slots // SM_GRANULARITY, 1) * SM_GRANULARITY
+    groups, count, _ = check(driver.cuDevSmResourceSplitByCount(slots, sms, 0, share))
     if count < slots:
         raise RuntimeError(f"the {total} SMs of GPU {device_index} split into {count} shares, not {slots}")
-    (description,) = _call(driver.cuDevResourceGenerateDesc, [groups[slot]], 1)
+    description = check(driver.cuDevResourceGenerateDesc([groups[slot]], 1))
     default_stream = int(driver.CUgreenCtxCreate_flags.CU_GREEN_CTX_DEFAULT_STREAM)
-    (context,) = _call(driver.cuGreenCtxCreate, description, device, default_stream)
-    non_blocking = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
-    (stream,) = _call(driver.cuGreenCtxStreamCreate, context, non_blocking, 0)
+    context = check(driver.cuGreenCtxCreate(description, device, default_stream))
+    stream = check(
+        driver.cuGreenCtxStreamCreate(context, int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), 0)
+    )
     return torch.cuda.ExternalStream(int(stream), device_index), share
-
-
-def _call(function: Any, *arguments: Any) -> list[Any]:
-    status, *results = function(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function.__name__}: {status!r}")
-    return results
