@@ -1,0 +1,105 @@
+"""`tpfuse ab`: start an engine once for each arm, and measure the arms one at a time."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from engine_plugin.cli import _ab_report
+from engine_plugin.cli._ab_engine import Arm, Engine, Experiment, measure_arm
+from engine_plugin.cli._ab_report import ArmResult
+from engine_plugin.cli._children import Child, messages
+from engine_plugin.cli._output import Failure, check_outputs, progress_bar, write_json
+
+LOG_LINES_SHOWN = 15
+
+
+@dataclasses.dataclass
+class _Session:
+    engine: type[Engine]
+    experiment: Experiment
+    logs: Path
+    timeout_s: float
+    show: Callable[..., None]
+    results: dict[Arm, ArmResult]
+
+    def run_together(self, arms: list[Arm]) -> None:
+        """Nothing is timed until every one of these arms has started or failed."""
+        with contextlib.ExitStack() as stack:
+            children = {arm: stack.enter_context(self._start(arm)) for arm in arms}
+            for arm, child in children.items():
+                self.show(description=f"Starting {arm}")
+                with self._recording_failure(arm, child):
+                    _, self.results[arm].facts = next(messages([child], self.timeout_s))
+            for arm, child in children.items():
+                if self.results[arm].error is None:
+                    with child, self._recording_failure(arm, child):
+                        self._measure(arm, child)
+
+    def _start(self, arm: Arm) -> Child:
+        work = functools.partial(measure_arm, self.engine, self.experiment, arm)
+        log = self.logs / f"{arm}.log"
+        return Child(f"the {arm} arm", work, "spawn", self.engine.environment(arm), log)
+
+    def _measure(self, arm: Arm, child: Child) -> None:
+        self.show(description=f"Measuring {arm}")
+        with contextlib.suppress(BrokenPipeError):  # If it died while it waited, `messages` says how.
+            child.connection.send("measure")
+        for kind, value in messages([child], self.timeout_s):
+            if kind == "run":
+                self.results[arm].runs.append(value)
+                self.show(advance=1)
+            else:
+                self.results[arm].facts = value
+
+    @contextlib.contextmanager
+    def _recording_failure(self, arm: Arm, child: Child) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            with child:
+                self.results[arm].error = str(failure)
+            log = self.logs / f"{arm}.log"
+            tail = log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
+            print(failure, f"The end of {log}:", *tail, sep="\n", file=sys.stderr)
+
+
+def ab(
+    engine: type[Engine],
+    experiment: Experiment,
+    *,
+    json: Path | None,
+    plot: Path | None,
+    logs: Path | None,
+    timeout_s: float,
+) -> None:
+    check_outputs(data=json, plot=plot)
+    engine.check(experiment)
+    logs = logs or Path(tempfile.mkdtemp(prefix="tpfuse-ab-"))
+    logs.mkdir(parents=True, exist_ok=True)
+    results = {arm: ArmResult() for arm in experiment.arms}
+    for arm in results:
+        (logs / f"{arm}.log").write_text("")
+    print(f"The engine's logs go to {logs}", file=sys.stderr)
+    try:
+        with progress_bar("Starting") as show:
+            show(total=len(results) * len(experiment.batch_sizes) * experiment.repeats)
+            session = _Session(engine, experiment, logs, timeout_s, show, results)
+            for arms in [list(results)] if experiment.side_by_side else [[arm] for arm in results]:
+                session.run_together(arms)
+    finally:  # After Ctrl-C too: what was measured took minutes.
+        _publish(_ab_report.summarise(experiment, results), json, plot)
+    if failed := [arm for arm, result in results.items() if result.error]:
+        raise Failure(f"these arms failed: {', '.join(failed)}. Their logs are in {logs}")
+
+
+def _publish(report: dict[str, Any], json: Path | None, plot: Path | None) -> None:
+    _ab_report.show(report)
+    if json:
+        write_json(json, report)
+    if plot and any(arm["batches"] for arm in report["arms"].values()):
+        _ab_report.draw(report, plot)
