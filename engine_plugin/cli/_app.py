@@ -1,5 +1,206 @@
-"""The commands and their options."""
+"""The commands and their options. Each imports its work when it runs, which keeps `--help` quick."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Option
 
-app = typer.Typer()
+from engine_plugin._version import __version__
+from engine_plugin.cli._output import Failure
+
+if TYPE_CHECKING:
+    from engine_plugin.cli._ranks import Launch
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+Ranks = Annotated[
+    int | None,
+    Option(min=2, help="How many ranks to start. With fewer GPUs they share one. [default: one a GPU]"),
+]
+ConfigFile = Annotated[Path | None, Option(help="A YAML or JSON file of options.")]
+Emulate = Annotated[bool, Option("--emulate", help="Run the kernels on the CPU. Nothing is timed.")]
+NcclLibrary = Annotated[
+    Path | None, Option(exists=True, dir_okay=False, help="A libnccl.so.2 to use instead of torch's.")
+]
+Json = Annotated[Path | None, Option(help="Write the results to this JSON file.")]
+Plot = Annotated[Path | None, Option(help="Draw the results in this .png, .svg or .pdf file.")]
+Timeout = Annotated[float, Option(min=1, max=1e6, help="Give up after this many seconds without progress.")]
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """End with one message: status 2 for bad input, 1 for a run that failed."""
+    outer = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that clean-ups run.
+    try:
+        yield
+    except (ValueError, OSError, Failure) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None
+    finally:
+        signal.signal(signal.SIGTERM, outer)
+
+
+def items(text: str) -> list[str]:
+    """The distinct items of a comma-separated list."""
+    return list(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tpfuse {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def tpfuse(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Measure, tune and check tpfuse's fused tensor-parallel collectives on this machine."""
+
+
+def _launch(
+    ranks: int | None, config: Path | None, emulate: bool, nccl_library: Path | None, timeout: float
+) -> "Launch":
+    from engine_plugin.cli._ranks import plan_launch, read_config
+
+    return plan_launch(ranks, read_config(config, emulate), nccl_library, timeout)
+
+
+@app.command()
+def bench(
+    ranks: Ranks = None,
+    ops: Annotated[
+        str, Option(help="Some of plain, norm, fp8, fp8-token, fp8-group and moe, with commas between.")
+    ] = "plain,norm,fp8,moe",
+    tokens: Annotated[str | None, Option(help="Token counts. [default: 1,8,32,128,512]")] = None,
+    sizes: Annotated[
+        str | None, Option(help="Message sizes in place of --tokens, such as 64KiB,8MiB; rounded up to rows.")
+    ] = None,
+    hidden: Annotated[str | None, Option(help="Hidden sizes. [default: 8192]")] = None,
+    dtypes: Annotated[str, Option(help="Some of bf16, fp16 and fp32.")] = "bf16",
+    modes: Annotated[str, Option(help="graph, eager or both.")] = "graph,eager",
+    strategies: Annotated[
+        str | None, Option(help="The strategies to force, beside the default choice. [default: all]")
+    ] = None,
+    gemm: Annotated[
+        bool, Option("--gemm", help="Put a GEMM between the calls, and report the time over the GEMM alone.")
+    ] = False,
+    json: Json = None,
+    plot: Plot = None,
+    config: ConfigFile = None,
+    emulate: Emulate = False,
+    nccl_library: NcclLibrary = None,
+    timeout: Timeout = 300,
+) -> None:
+    """Time each strategy against NCCL, and check every result."""
+    with plain_errors():
+        from engine_plugin._files import validated
+        from engine_plugin.cli import _bench
+
+        if tokens is not None and sizes is not None:
+            raise ValueError("give --tokens or --sizes, not both")
+        lists = {"tokens": tokens, "sizes": sizes, "hidden": hidden, "strategies": strategies}
+        lists |= {"ops": ops, "dtypes": dtypes, "modes": modes}
+        given = {name: items(text) for name, text in lists.items() if text is not None}
+        sweep = validated(_bench.Sweep, {**given, "gemm": gemm}, "options")
+        _bench.bench(_launch(ranks, config, emulate, nccl_library, timeout), sweep, json=json, plot=plot)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def ab(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="The model's name or folder.")],
+    tp: Annotated[int, Option(min=2, help="The tensor-parallel size.")],
+    batch_sizes: Annotated[str, Option(help="How many requests run at once.")] = "1,8,32",
+    input_tokens: Annotated[int, Option(min=1, help="The length of each prompt.")] = 128,
+    output_tokens: Annotated[int, Option(min=2, help="The tokens generated for each prompt.")] = 128,
+    repeats: Annotated[int, Option(min=1, help="Timed runs of each batch size, after one warm-up.")] = 5,
+    arms: Annotated[str, Option(help="Some of nccl, stock and tpfuse.")] = "nccl,stock,tpfuse",
+    side_by_side: Annotated[
+        bool,
+        Option("--side-by-side", help="Start the arms together, then measure one at a time. All must fit."),
+    ] = False,
+    json: Json = None,
+    plot: Plot = None,
+    logs: Annotated[Path | None, Option(help="A folder for the engine's logs. [default: a new one]")] = None,
+    timeout: Timeout = 3600,
+) -> None:
+    """Run a model in vLLM on NCCL alone, as it ships, and on tpfuse. Other options go to vLLM."""
+    with plain_errors():
+        from engine_plugin._files import validated
+        from engine_plugin.cli import _ab
+        from engine_plugin.cli._ab_engine import Experiment
+        from engine_plugin.cli._ab_vllm import Vllm
+
+        if model.startswith("-"):
+            raise ValueError(f"the model comes before the engine's options, such as {model}")
+        values = {
+            "model": model,
+            "tp": tp,
+            "engine_arguments": context.args,
+            "arms": items(arms),
+            "batch_sizes": items(batch_sizes),
+            "input_tokens": input_tokens,
+            "output_tokens": output_tokens,
+            "repeats": repeats,
+            "side_by_side": side_by_side,
+        }
+        _ab.ab(
+            Vllm, validated(Experiment, values, "options"), json=json, plot=plot, logs=logs, timeout_s=timeout
+        )
+
+
+@app.command()
+def tune(
+    output: Annotated[Path, typer.Argument(help="The plan file to write.")] = Path("tpfuse-plan.yaml"),
+    force: Annotated[bool, Option("--force", help="Replace that file if it exists.")] = False,
+    ranks: Ranks = None,
+    config: ConfigFile = None,
+    nccl_library: NcclLibrary = None,
+    timeout: Timeout = 300,
+) -> None:
+    """Search for the fastest strategy at each size, and write a plan to pin."""
+    with plain_errors():
+        from engine_plugin.cli import _tune
+
+        _tune.check_output(output, force)
+        _tune.tune(_launch(ranks, config, False, nccl_library, timeout), output, force)
+
+
+@app.command()
+def doctor(
+    ranks: Ranks = None,
+    config: Annotated[
+        Path | None, Option(help="Check this file of options and its plan, and use it.")
+    ] = None,
+    json: Annotated[bool, Option("--json", help="Print JSON instead of text.")] = False,
+    strict: Annotated[bool, Option("--strict", help="Exit with status 1 if there is a problem.")] = False,
+    engines: Annotated[bool, Option(help="Import the installed engines, and look for our hooks.")] = True,
+    emulate: Emulate = False,
+    nccl_library: NcclLibrary = None,
+    timeout: Timeout = 120,
+) -> None:
+    """Try the transports, strategies and engine hooks, and say how to fix what fails."""
+    with plain_errors():
+        from engine_plugin.cli import _doctor
+
+        findings = _doctor.examine(
+            ranks=ranks,
+            file=config,
+            emulate=emulate,
+            nccl_library=nccl_library,
+            engines=engines,
+            timeout_s=timeout,
+        )
+        _doctor.show(findings, as_json=json)
+    if strict and any(finding.status == "problem" for finding in findings):
+        raise typer.Exit(1)

@@ -1,0 +1,3 @@
+from engine_plugin.cli import main
+
+main()

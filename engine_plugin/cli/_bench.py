@@ -1,0 +1,98 @@
+"""`tpfuse bench`: sweep the operations and sizes on every arm."""
+
+import functools
+import itertools
+import math
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import ByteSize, Field, PositiveInt, model_validator
+
+from engine_plugin._files import Options
+from engine_plugin.cli import _bench_report
+from engine_plugin.cli._cases import DTYPES, DtypeName, Op, Shape
+from engine_plugin.cli._measure import Mode, arms_of, measure
+from engine_plugin.cli._output import Failure, check_outputs, progress_bar, write_json
+from engine_plugin.cli._ranks import Launch, Rank, is_reporter, run_ranks
+
+Item = TypeVar("Item")
+Several = Annotated[list[Item], Field(min_length=1)]
+
+TOKENS, HIDDEN = [1, 8, 32, 128, 512], [8192]
+EMULATED_TOKENS, EMULATED_HIDDEN = [1, 5], [256]
+FP8_GROUP = 128
+
+
+class Sweep(Options):
+    ops: Several[Op]
+    dtypes: Several[DtypeName]
+    modes: Several[Mode]
+    tokens: Several[PositiveInt] | None = None
+    sizes: Several[Annotated[ByteSize, Field(gt=0)]] | None = None
+    hidden: Several[PositiveInt] | None = None
+    strategies: list[str] | None = None
+    gemm: bool = False
+
+    @model_validator(mode="after")
+    def _refuse_partial_groups(self) -> Self:
+        if "fp8-group" in self.ops and any(hidden % FP8_GROUP for hidden in self.hidden or ()):
+            raise ValueError(f"fp8-group needs hidden sizes that are multiples of {FP8_GROUP}")
+        return self
+
+    def shapes(self, emulate: bool) -> list[Shape]:
+        shapes = []
+        hiddens = self.hidden or (EMULATED_HIDDEN if emulate else HIDDEN)
+        for op, dtype, hidden in itertools.product(self.ops, self.dtypes, hiddens):
+            by_size = [math.ceil(size / (hidden * DTYPES[dtype].itemsize)) for size in self.sizes or ()]
+            tokens = by_size or self.tokens or (EMULATED_TOKENS if emulate else TOKENS)
+            shapes += [Shape(op, count, hidden, dtype) for count in sorted(set(tokens))]
+        return shapes
+
+
+def bench(launch: Launch, sweep: Sweep, *, json: Path | None, plot: Path | None) -> None:
+    if launch.config.emulate and (plot or sweep.gemm):
+        raise ValueError("the emulator is never timed, so --plot and --gemm need a GPU")
+    if is_reporter():
+        check_outputs(data=json, plot=plot)
+    shapes = sweep.shapes(launch.config.emulate)
+    report: dict[str, Any] = {"gemm": sweep.gemm, "complete": False, "rows": []}
+    try:
+        with progress_bar("Starting the ranks", visible=is_reporter()) as show:
+
+            def on_report(kind: str, value: Any) -> None:
+                if kind == "rows":
+                    report["rows"] += value
+                else:
+                    report[kind] = value
+                show(description="Measuring", total=len(shapes), advance=kind == "rows")
+
+            run_ranks(launch, functools.partial(_sweep, sweep, shapes), on_report)
+        report["complete"] = True
+    finally:  # What was measured before a crash or Ctrl-C still counts.
+        if report["rows"]:
+            _bench_report.show(report)
+            if json:
+                write_json(json, report)
+            if plot:
+                _bench_report.draw(report, plot)
+    if unknown := report.get("unknown_strategies"):
+        raise ValueError(unknown)
+    if wrong := sum(row["check"] == "wrong" for row in report["rows"]):
+        raise Failure(f"{wrong} results were wrong")
+
+
+def _sweep(sweep: Sweep, shapes: list[Shape], rank: Rank) -> None:
+    with rank.communicator() as comm:
+        refused = comm.stats()["refused"]
+        for name in sweep.strategies or ():
+            if name not in comm.strategies:
+                why = refused.get(name) or f"the strategies here are {', '.join(comm.strategies)}"
+                return rank.report("unknown_strategies", f"cannot force {name!r}: {why}")
+        rank.report("machine", rank.machine())
+        rank.report("communicator", comm.describe())
+        rank.report("refused", refused)
+        arms = arms_of(rank, comm, sweep.strategies)
+        can_capture = rank.on_gpu and (rank.nccl is not None or len(comm.strategies) > 1)
+        modes: list[Mode] = sweep.modes if can_capture else ["eager"]
+        for shape in shapes:
+            rank.report("rows", measure(rank, comm, shape, arms, modes, sweep.gemm))

@@ -1,0 +1,133 @@
+"""What the benchmarks call: an operation's inputs on one rank, and the results that they must give."""
+
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from engine_plugin import reference
+from engine_plugin.communicator import Communicator
+from engine_plugin.quant import Quant
+
+Op = Literal["plain", "norm", "fp8", "fp8-token", "fp8-group", "moe"]
+DtypeName = Literal["bf16", "fp16", "fp32"]
+Outputs = tuple[torch.Tensor, ...]
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+OP_TITLES = {
+    "plain": "allreduce",
+    "norm": "allreduce + residual + RMSNorm",
+    "fp8": "allreduce + norm + static FP8",
+    "fp8-token": "allreduce + norm + per-token FP8",
+    "fp8-group": "allreduce + norm + group FP8",
+    "moe": "MoE finalize + allreduce + norm",
+}
+EPS = 1e-6
+TOP_K = 8
+_POOL_SIZE = 262_147  # A prime, so that no two rows repeat each other.
+
+
+class Shape(NamedTuple):
+    op: Op
+    tokens: int
+    hidden: int
+    dtype: DtypeName = "bf16"
+
+    @property
+    def bytes(self) -> int:
+        return self.tokens * self.hidden * DTYPES[self.dtype].itemsize
+
+
+class Case:
+    """Holds two sets of data and swaps them at fixed addresses, so that a stale result is a wrong one."""
+
+    def __init__(self, shape: Shape, rank: int, ranks: int, device: torch.device) -> None:
+        self.shape, self._device = shape, device
+        self._quant = {
+            "fp8": Quant.static_fp8(torch.full((1,), 0.02, device=device)),
+            "fp8-token": Quant.token_fp8(),
+            "fp8-group": Quant.group_fp8(),
+        }.get(shape.op)
+        self._names = ("residual", "quant") if self._quant else ("residual", "norm")
+        self._sets = [(self._draw(seed, rank), self._expect(seed, ranks)) for seed in (0, 1)]
+        self.inputs = {name: tensor.clone() for name, tensor in self._sets[0][0].items()}
+
+    def change_data(self) -> None:
+        self._sets.reverse()
+        for name, tensor in self._sets[0][0].items():
+            self.inputs[name].copy_(tensor)
+
+    def call(self, comm: Communicator, strategy: str | None) -> Outputs:
+        given = self.inputs
+        if self.shape.op == "plain":
+            return (comm.all_reduce(given["x"], strategy=strategy),)
+        norm = given["residual"], given["weight"], EPS
+        if self.shape.op == "moe":
+            experts = given["rows"], given["index"], given["weights"]
+            return self._outputs(
+                comm.moe_finalize_norm(*experts, *norm, shared=given["x"], strategy=strategy)
+            )
+        return self._outputs(
+            comm.all_reduce_norm(given["x"], *norm, quant=self._quant, outputs=self._names, strategy=strategy)
+        )
+
+    def is_right(self, outputs: Sequence[torch.Tensor], exact: bool) -> bool:
+        """Compare with the reference: bit for bit, or as closely as another order of summing allows."""
+        for output, expected in zip(outputs, self._sets[0][1], strict=True):
+            if exact:
+                right = torch.equal(
+                    output.reshape(-1).view(torch.uint8), expected.reshape(-1).view(torch.uint8)
+                )
+            else:
+                bound = max(4 * torch.finfo(DTYPES[self.shape.dtype]).eps, torch.finfo(expected.dtype).eps)
+                right = bool((output.float() - expected.float()).norm() <= bound * expected.float().norm())
+            if not right:
+                return False
+        return True
+
+    def _outputs(self, result: Any) -> Outputs:
+        if self._quant is None:
+            return result.residual, result.norm
+        return result.residual, result.quant, *([] if self.shape.op == "fp8" else [result.scale])
+
+    def _draw(self, seed: int, rank: int) -> dict[str, torch.Tensor]:
+        _, tokens, hidden, _ = self.shape
+        dtype = DTYPES[self.shape.dtype]
+        data = {"x": self._random(f"x {seed} {rank}", dtype, tokens, hidden)}
+        if self.shape.op != "plain":
+            data["residual"] = self._random(f"residual {seed}", dtype, tokens, hidden)
+            data["weight"] = self._random(f"weight {seed}", dtype, hidden)
+        if self.shape.op == "moe":  # Then x is the shared expert's output.
+            order = self._random(f"index {seed}", torch.float32, tokens * TOP_K).argsort(stable=True)
+            data["rows"] = self._random(f"rows {seed} {rank}", dtype, tokens * TOP_K, hidden)
+            data["index"] = order.int().view(tokens, TOP_K)
+            data["weights"] = self._random(f"weights {seed}", torch.float32, tokens, TOP_K).abs() / TOP_K
+        return data
+
+    def _expect(self, seed: int, ranks: int) -> Outputs:
+        parts = []
+        for rank in range(ranks):
+            data = self._draw(seed, rank)
+            if self.shape.op == "moe":
+                data["x"] = reference.moe_finalize(
+                    data["rows"], data["index"], data["weights"], data["x"], 1.0
+                )
+            parts.append(data["x"])
+        total = reference.all_reduce(parts)
+        if self.shape.op == "plain":
+            return (total,)
+        return self._outputs(reference.sink(total, data["residual"], data["weight"], EPS, quant=self._quant))
+
+    def _random(self, key: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        """Normal values that depend on `key` alone. A GPU's own generator differs from model to model."""
+        count = math.prod(shape)
+        values = _pool(self._device).roll(zlib.crc32(key.encode()) % _POOL_SIZE)[:count].to(dtype)
+        return values.repeat(math.ceil(count / _POOL_SIZE))[:count].view(shape)
+
+
+@functools.cache
+def _pool(device: torch.device) -> torch.Tensor:
+    return torch.randn(_POOL_SIZE, generator=torch.Generator().manual_seed(0)).to(device)

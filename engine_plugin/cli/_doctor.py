@@ -1,0 +1,196 @@
+"""`tpfuse doctor`: the checks that need no ranks, and the report."""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import tempfile
+import textwrap
+import uuid
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import pynvml
+import torch
+
+from engine_plugin._cache import Cache
+from engine_plugin._files import cache_folder, read_yaml, validated
+from engine_plugin._version import __version__
+from engine_plugin.cli._children import Child, messages
+from engine_plugin.cli._doctor_ranks import try_ranks
+from engine_plugin.cli._findings import Finding
+from engine_plugin.cli._output import Failure
+from engine_plugin.cli._ranks import is_reporter, plan_launch
+from engine_plugin.config import Config
+from engine_plugin.engines._hooks import untested_version
+from engine_plugin.engines._options import EngineOptions, parse_options
+from engine_plugin.kernels import _nvrtc
+from engine_plugin.kernels._spec import KernelSpec, Signature
+from engine_plugin.strategies import _plan
+from engine_plugin.strategies._geometry import ladder
+
+ARCH_WITHOUT_A_GPU = 90
+REINSTALL = "Install tpfuse with pip, into the environment that the engine runs in."
+
+
+def examine(
+    *,
+    ranks: int | None,
+    file: Path | None,
+    emulate: bool,
+    nccl_library: Path | None,
+    engines: bool,
+    timeout_s: float,
+) -> list[Finding]:
+    options, findings = _read_options(file)
+    config = options.communicator_config().model_copy(update={"emulate": emulate or options.emulate})
+    with contextlib.ExitStack() as stack:
+        # Importing an engine is slow, so it runs beside the rest.
+        vllm = stack.enter_context(_vllm_check()) if engines and is_reporter() else None
+        findings += [_versions(), _gpus(required=ranks is not None and not config.emulate)]
+        findings += [_compiler(), _cache(config)]
+        if config.emulate or torch.cuda.device_count():
+            findings += try_ranks(plan_launch(ranks, config, nccl_library, timeout_s))
+        else:
+            fix = "Run this again where tpfuse will serve, or with --emulate."
+            findings.append(Finding("skipped", "ranks", "no GPU, so no transport or strategy was tried", fix))
+        if vllm is not None:
+            findings += _vllm_findings(vllm, timeout_s)
+    return findings
+
+
+def show(findings: list[Finding], as_json: bool) -> None:
+    if not is_reporter():
+        return
+    problems = sum(finding.status == "problem" for finding in findings)
+    if as_json:
+        print(
+            json.dumps(
+                {"problems": problems, "findings": [finding._asdict() for finding in findings]}, indent=1
+            )
+        )
+        return
+    width = max(len(finding.name) for finding in findings)
+    for status, name, detail, fix in findings:
+        head = f"{status:<8} {name:<{width}}  "
+        body = f"{detail}\nFix: {fix}" if fix else detail
+        print(head + textwrap.indent(body, " " * len(head)).lstrip())
+    print(f"\n{problems or 'No'} problem{'s' * (problems != 1)} found.")
+
+
+def _read_options(file: Path | None) -> tuple[EngineOptions, list[Finding]]:
+    """What is wrong is reported and then left out, so that the other checks still run."""
+    try:
+        options = parse_options(file) or EngineOptions()
+    except ValueError as error:
+        return EngineOptions(), [Finding("problem", "options", str(error), "Correct the file.")]
+    values = "\n".join(
+        f"{name}: {json.dumps(value)}" for name, value in options.model_dump(mode="json").items()
+    )
+    findings = [Finding("ok", "options", values if file else "the defaults")]
+    if options.plan is not None:
+        try:
+            validated(_plan._File, read_yaml(options.plan), options.plan)
+            findings.append(Finding("ok", "plan", str(options.plan)))
+        except ValueError as error:
+            findings.append(
+                Finding("problem", "plan", str(error), "Correct it, or write one with `tpfuse tune`.")
+            )
+            options = options.model_copy(update={"plan": None})
+    return options, findings
+
+
+def _versions() -> Finding:
+    bindings = importlib.metadata.version("cuda-bindings")
+    versions = f"tpfuse {__version__}, Python {platform.python_version()}, torch {torch.__version__}"
+    return Finding("ok", "versions", f"{versions}, cuda-bindings {bindings}")
+
+
+def _gpus(required: bool) -> Finding:
+    try:
+        pynvml.nvmlInit()
+        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+        driver = f"driver {pynvml.nvmlSystemGetDriverVersion()} (CUDA {cuda // 1000}.{cuda % 1000 // 10})"
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        driver, cuda = f"no answer from NVML ({error})", None
+    if count := torch.cuda.device_count():
+        return Finding("ok", "GPUs", f"{count} visible; {driver}")
+    if cuda is not None and torch.version.cuda is None:
+        return Finding(
+            "problem", "GPUs", f"{driver}, but torch has no CUDA", "Install a CUDA build of torch."
+        )
+    fix = "Check nvidia-smi and CUDA_VISIBLE_DEVICES. A container needs --gpus."
+    return Finding(
+        "problem" if required else "skipped", "GPUs", f"none visible; {driver}", fix if required else None
+    )
+
+
+def _compiler() -> Finding:
+    """This needs no GPU, so an image's build finds a missing NVRTC or a wheel without its sources."""
+    signature, exchange = Signature(torch.bfloat16), "one_shot_push"
+    spec = KernelSpec(signature, exchange, 2, ladder(signature, exchange, 2, has_clusters=True)[0])
+    try:
+        major, minor = _nvrtc.version()
+        _nvrtc.compile_kernel(spec.code(), ARCH_WITHOUT_A_GPU)
+    except Exception as error:  # cuda-bindings has error types of its own for a library that it cannot find.
+        fix = "Install nvidia-cuda-nvrtc, in the major version of cuda-bindings."
+        return Finding("problem", "NVRTC", str(error), fix)
+    return Finding("ok", "NVRTC", f"{major}.{minor}; compiled a kernel for sm_{ARCH_WITHOUT_A_GPU}")
+
+
+def _cache(config: Config) -> Finding:
+    root, content = cache_folder(config.cache_dir), uuid.uuid4().bytes
+    for folder in (root / "kernels", root / "plans"):
+        cache, name = Cache(folder), f"doctor-{content.hex()}"
+        cache.write(name, content)
+        if cache.read(name) != content:
+            fix = "Set TPFUSE_CACHE_DIR or `cache_dir` to a folder of yours that no one else can write to."
+            return Finding("problem", "cache", f"{folder} cannot be used, so every start is a cold one", fix)
+        (folder / name).unlink()
+    return Finding("ok", "cache", str(root))
+
+
+@contextlib.contextmanager
+def _vllm_check() -> Iterator[Child]:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        Child("vLLM's import", _check_vllm, "spawn", {}, Path(log.name)) as child,
+    ):
+        yield child
+
+
+def _vllm_findings(child: Child, timeout_s: float) -> list[Finding]:
+    try:
+        return list(messages([child], timeout_s))
+    except Failure as failure:
+        return [Finding("problem", "vLLM", str(failure), "Repair it until `python -c 'import vllm'` works.")]
+
+
+def _check_vllm(parent: Connection) -> None:
+    if importlib.util.find_spec("vllm") is None:
+        return parent.send(Finding("skipped", "vLLM", "not installed"))
+    from engine_plugin.engines.vllm._seams import TESTED_VERSIONS, check_seams
+
+    version, fix = importlib.metadata.version("vllm"), f"Use vLLM {TESTED_VERSIONS[-1]}."
+    warning = untested_version("vLLM", version, TESTED_VERSIONS)
+    parent.send(Finding("note", "vLLM", warning, fix) if warning else Finding("ok", "vLLM", version))
+    parent.send(vllm_entry_point())
+    missing = check_seams()
+    hooks = Finding("ok", "vLLM hooks", "all present")
+    parent.send(Finding("problem", "vLLM hooks", "\n".join(missing), fix) if missing else hooks)
+
+
+def vllm_entry_point() -> Finding:
+    finding = functools.partial(Finding, name="vLLM plugin")
+    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="tpfuse"):
+        return finding(status="problem", detail="its entry point is not registered", fix=REINSTALL)
+    allowed = os.environ.get("VLLM_PLUGINS")
+    if allowed is not None and "tpfuse" not in allowed.split(","):
+        detail = f"VLLM_PLUGINS={allowed} leaves it out, so vLLM would ignore its options"
+        return finding(status="problem", detail=detail, fix="Add tpfuse to VLLM_PLUGINS, or unset that.")
+    return finding(status="ok", detail="registered")

@@ -1,0 +1,131 @@
+"""The checks of `tpfuse doctor` that start ranks. Attributes can lie, so each transport is really set up."""
+
+import contextlib
+from collections.abc import Iterator
+
+from engine_plugin.cli._cases import Shape
+from engine_plugin.cli._findings import Finding
+from engine_plugin.cli._measure import DEFAULT, measure
+from engine_plugin.cli._output import Failure
+from engine_plugin.cli._ranks import Launch, Rank, run_ranks
+from engine_plugin.errors import SetupError
+from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.memory._driver import open_driver
+from engine_plugin.memory._topology import Topology, discover
+from engine_plugin.memory._workspace import TRANSPORTS
+from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES
+from engine_plugin.strategies._plan import Plan
+
+_LINKS = {
+    "nvlink": "NVLink between all GPUs",
+    "pcie": "peer access, over PCIe between some GPUs",
+    "shared": "no link is involved",
+}
+_NO_PEER_ACCESS = (
+    "Keep a group on one host and on one model of GPU, and let each rank see all of its GPUs. "
+    "`nvidia-smi topo -p2p w` shows which pairs have peer access."
+)
+_TRANSPORT_FIXES = {
+    "vmm": "The ranks must run as one user and reach each other's Unix sockets. `suspend()` needs vmm.",
+    "ipc": "The ranks must see each other's GPUs. Separate containers need --ipc=host and --pid=host.",
+}
+_WRONG_DATA = (
+    "On PCIe, ACS or an IOMMU can break peer writes: turn them off, and test with CUDA's simpleP2P sample. "
+    "On NVLink, check `nvidia-smi nvlink -e` and the fabric manager."
+)
+# By a phrase in the reason for a refusal.
+_FIXES = {
+    "free memory": "Lower `workspace_bytes`, or free memory on the GPU.",
+    "compiling the kernels": "Install an NVRTC that knows this GPU, and is no newer than the driver's CUDA.",
+    "reaching the peers": _WRONG_DATA,
+    "self-test": _WRONG_DATA,
+}
+
+
+def try_ranks(launch: Launch) -> list[Finding]:
+    findings: list[Finding] = []
+    try:
+        run_ranks(launch, _examine, lambda _, finding: findings.append(finding))
+    except Failure as failure:
+        fix = "See the cause above. With NCCL_DEBUG=INFO, NCCL says more."
+        findings.append(Finding("problem", "ranks", str(failure), fix))
+    return findings
+
+
+def _examine(rank: Rank) -> None:
+    for finding in _findings(rank):
+        rank.report("finding", finding)
+
+
+def _findings(rank: Rank) -> Iterator[Finding]:
+    machine = rank.machine()
+    yield Finding("ok", "ranks", machine["summary"])
+    if rank.nccl:
+        yield Finding("ok", "NCCL", machine["nccl"])
+    elif rank.on_gpu:
+        fix = "Pass a working library with --nccl-library. With NCCL_DEBUG=INFO, NCCL says more."
+        yield Finding("note" if machine["shared_gpu"] else "problem", "NCCL", machine["why_no_nccl"], fix)
+    with contextlib.closing(open_driver(rank.device, rank.config.emulate)) as driver:
+        topology = discover(Bootstrap(None, rank.device), driver)
+    yield _topology(topology)
+    if topology.kind != "none" and rank.config.plan is not None:
+        try:
+            plan = Plan.from_file(rank.config.plan, rank.size, topology.kind)
+            yield Finding("ok", "plan for this group", f"{plan.hash}: {plan.summary()}")
+        except ValueError as error:
+            fix = "Pass the --ranks that will serve, or write a plan here with `tpfuse tune`."
+            yield Finding("problem", "plan for this group", str(error), fix)
+    if topology.kind != "none":
+        tried = {transport: _try_transport(rank, transport) for transport in TRANSPORTS}
+        wanted = TRANSPORTS if rank.config.transport == "auto" else [rank.config.transport]
+        usable = any(tried[name][0].status == "ok" for name in wanted if name in tried)
+        for name, findings in tried.items():
+            # A transport that this configuration would never reach is no problem.
+            matters = name in wanted and (not usable or findings[0].status == "ok")
+            for finding in findings:
+                yield (
+                    finding._replace(status="note")
+                    if finding.status == "problem" and not matters
+                    else finding
+                )
+
+
+def _topology(topology: Topology) -> Finding:
+    if topology.kind == "none":
+        return Finding(
+            "problem", "topology", f"{topology.reason}, so NCCL serves every call", _NO_PEER_ACCESS
+        )
+    gpu = f"{topology.gpu_name}, sm_{topology.arch}, {topology.sms} SMs"
+    return Finding("ok", "topology", f"{topology.kind}: {_LINKS[topology.kind]}; {gpu}")
+
+
+def _try_transport(rank: Rank, transport: str) -> list[Finding]:
+    """The transport's own finding, then those of its strategies."""
+    name = f"transport {transport}"
+
+    def unusable(reason: str) -> list[Finding]:
+        fix = next((fix for sign, fix in _FIXES.items() if sign in reason), _TRANSPORT_FIXES[transport])
+        return [Finding("problem", name, reason, fix)]
+
+    try:
+        comm = rank.communicator(transport=transport, tune=False, plan=None)
+    except SetupError as error:
+        return unusable(str(error))
+    with comm:
+        stats = comm.stats()
+        if stats["transport"] != transport:
+            return unusable(stats["refused"]["peer memory"])
+        working = [strategy for strategy in comm.strategies if strategy != BACKEND]
+        findings = [Finding("ok", name, f"passed the self-test: {', '.join(working)}")]
+        for part, reason in stats["refused"].items():
+            fix = _WRONG_DATA if part in EXCHANGES else "See the cause above."
+            findings.append(Finding("problem", f"{part} on {transport}", reason, fix))
+        rows = measure(
+            rank, comm, Shape("norm", 2, 256), [DEFAULT], ["eager", "graph"] if rank.on_gpu else ["eager"]
+        )
+        for row in rows:
+            if row["check"] == "wrong":
+                findings.append(
+                    Finding("problem", f"{row['mode']} call on {transport}", "wrong result", _WRONG_DATA)
+                )
+        return findings

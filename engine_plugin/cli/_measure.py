@@ -1,0 +1,175 @@
+"""Checks and times one case on each arm: the backend, the default choice, or a forced strategy."""
+
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+
+from engine_plugin.cli._cases import Case, Outputs, Shape
+from engine_plugin.cli._ranks import Rank
+from engine_plugin.communicator import Communicator
+from engine_plugin.errors import Unsupported
+from engine_plugin.strategies._exchanges import BACKEND
+
+Mode = Literal["graph", "eager"]
+Row = dict[str, Any]
+Call = Callable[[], Outputs]
+Run = Callable[
+    [], tuple[Outputs, Outputs]
+]  # Makes a series of calls, and returns the first's and last's outputs.
+
+DEFAULT = "default"
+TIMED_RUNS = 11
+MOST_CALLS, FEWEST_CALLS = 40, 4
+BYTES_A_RUN = 64 << 20
+GEMM_COLUMNS = 1024
+CACHED_BYTES_LIMIT = 3 << 30
+
+
+def arms_of(rank: Rank, comm: Communicator, forced: Sequence[str] | None = None) -> list[str]:
+    """On a GPU the backend is an arm only when it is NCCL: gloo's time would flatter us."""
+    ours = [name for name in comm.strategies if name != BACKEND and (forced is None or name in forced)]
+    return [*([BACKEND] if rank.nccl or not rank.on_gpu else []), DEFAULT, *ours]
+
+
+def measure(
+    rank: Rank,
+    comm: Communicator,
+    shape: Shape,
+    arms: Sequence[str],
+    modes: Sequence[Mode],
+    gemm: bool = False,
+) -> list[Row]:
+    """Collective. A row's `us` is the median run's time a call, on the slowest rank; None in the emulator."""
+    case = Case(shape, rank.index, rank.size, rank.device)
+    between = _gemm(case) if gemm else lambda: ()
+    facts = {**shape._asdict(), "bytes": shape.bytes, "ranks": rank.size}
+    calls, refusals = {}, {}
+    for arm in arms:
+        call = _call_of(rank, comm, case, arm)
+        rank.settle()
+        try:
+            call()  # Compiles and loads, which a capture must not.
+            calls[arm] = call
+        except Unsupported as error:
+            refusals[arm] = str(error)
+    count = min(max(BYTES_A_RUN // shape.bytes, FEWEST_CALLS), MOST_CALLS) if rank.on_gpu else 2
+    series = {arm: functools.partial(_series, call, between, count) for arm, call in calls.items()}
+    if gemm:
+        series["gemm"] = functools.partial(_series, lambda: (), between, count)
+    rows = []
+    for mode in modes:
+        results = (
+            _in_graphs(rank, comm, case, series) if mode == "graph" else _try_all(rank, comm, case, series)
+        )
+        per_call = {arm: None if r["us"] is None else r["us"] / count for arm, r in results.items()}
+        gemm_us = per_call.pop("gemm", None)
+        for arm, us in per_call.items():
+            extra = {"us": us} if gemm_us is None else {"us": us - gemm_us, "gemm_us": gemm_us}
+            rows.append({**facts, "mode": mode, "arm": arm, **results[arm], **extra})
+        for arm, reason in refusals.items():
+            rows.append(
+                {**facts, "mode": mode, "arm": arm, "check": "unsupported", "us": None, "reason": reason}
+            )
+    if rank.on_gpu and torch.cuda.memory_reserved() > CACHED_BYTES_LIMIT:
+        torch.cuda.empty_cache()  # The pools of discarded graphs.
+    return rows
+
+
+def _call_of(rank: Rank, comm: Communicator, case: Case, arm: str) -> Call:
+    nccl, x = rank.nccl, case.inputs["x"]
+    if arm == BACKEND and nccl is not None and case.shape.op == "plain":
+        return lambda: (nccl.all_reduce(x),)  # With none of our dispatch in NCCL's time.
+    return functools.partial(case.call, comm, None if arm == DEFAULT else arm)
+
+
+def _gemm(case: Case) -> Call:
+    x = case.inputs["x"]
+    weight, out = x.new_empty(x.shape[1], GEMM_COLUMNS).normal_(std=0.02), x.new_empty(len(x), GEMM_COLUMNS)
+    torch.mm(x, weight, out=out)  # cuBLAS sets itself up at its first call.
+    return lambda: (torch.mm(x, weight, out=out),)
+
+
+def _series(call: Call, between: Call, count: int) -> tuple[Outputs, Outputs]:
+    between()
+    first = last = call()
+    for _ in range(count - 1):
+        between()
+        last = call()
+    return first, last
+
+
+def _in_graphs(rank: Rank, comm: Communicator, case: Case, series: dict[str, Any]) -> dict[str, Row]:
+    rank.settle()
+    with comm.capture() as graphs:
+        replays = {arm: _captured(run) for arm, run in series.items()}
+    results = _try_all(rank, comm, case, replays)
+    graphs.release()
+    return results
+
+
+def _captured(run: Run) -> Run:
+    # torch.cuda.graph would move to a stream of its own, and so off this rank's SMs.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")
+    outputs = run()
+    graph.capture_end()
+
+    def replay() -> tuple[Outputs, Outputs]:
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+def _try_all(rank: Rank, comm: Communicator, case: Case, runs: dict[str, Any]) -> dict[str, Row]:
+    everyone = rank.gather({arm: _try(rank, comm, case, arm, run) for arm, run in runs.items()})
+    merged = {}
+    for arm, result in everyone[0].items():
+        results = [theirs[arm] for theirs in everyone]
+        merged[arm] = {
+            **result,
+            "check": "wrong" if any(r["check"] == "wrong" for r in results) else result["check"],
+            "us": max(r["us"] for r in results) if rank.on_gpu else None,
+        }
+    return merged
+
+
+def _try(rank: Rank, comm: Communicator, case: Case, arm: str, run: Run) -> Row:
+    """Run once on changed data, then again on changed data for the time, and check both."""
+    case.change_data()
+    rank.settle()
+    before = _calls_by_strategy(comm) if arm == DEFAULT else {}
+    outputs = run()
+    comm.check()
+    served = [arm]
+    if arm == DEFAULT:
+        served = [name for name, calls in _calls_by_strategy(comm).items() if calls > before[name]]
+        served = served or [BACKEND]  # Only our own kernels count their replays.
+    exact = BACKEND not in served
+    right = all(case.is_right(output, exact) for output in outputs if output)
+    us = None
+    if rank.on_gpu:
+        case.change_data()
+        rank.settle()
+        us, outputs = _timed(run)
+        comm.check()
+        right &= all(case.is_right(output, exact) for output in outputs if output)
+    return {"check": "wrong" if not right else "exact" if exact else "close", "served_by": served, "us": us}
+
+
+def _timed(run: Run) -> tuple[float, tuple[Outputs, Outputs]]:
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_RUNS + 1)]
+    run()  # With the run before the first mark, this takes up the ranks' skew.
+    for mark in marks:
+        outputs = run()
+        mark.record()
+    marks[-1].synchronize()
+    return 1e3 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)), outputs
+
+
+def _calls_by_strategy(comm: Communicator) -> dict[str, int]:
+    return {name: counts["calls"] for name, counts in comm.stats()["strategies"].items()}

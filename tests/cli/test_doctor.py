@@ -1,0 +1,67 @@
+import json
+
+import pytest
+
+from engine_plugin.cli._doctor import vllm_entry_point
+from tests.cli.support import MACHINE, ON_GPU, tpfuse
+
+
+def doctor(*arguments):
+    result = tpfuse("doctor", "--json", "--strict", *arguments)
+    return result.exit_code, {finding["name"]: finding for finding in json.loads(result.stdout)["findings"]}
+
+
+def test_a_healthy_machine_passes():
+    status, findings = doctor(*MACHINE, "--no-engines")
+    assert status == 0, findings
+    for name in ("NVRTC", "cache", "topology", "transport vmm", "transport ipc"):
+        assert findings[name]["status"] == "ok"
+    assert "two_shot_pull" in findings["transport ipc"]["detail"]
+
+
+@pytest.mark.engine
+def test_the_hooks_are_found_in_real_vllm():
+    _, findings = doctor(*MACHINE)
+    assert [findings[name]["status"] for name in ("vLLM", "vLLM hooks")] == ["ok", "ok"], findings
+
+
+def test_a_plugin_list_that_leaves_us_out_is_a_problem(monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "other,tpfuse_vllm_shims")
+    assert vllm_entry_point().status == "problem"
+
+
+@pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
+def test_no_gpu_is_a_problem_only_when_ranks_are_asked_for():
+    status, findings = doctor("--no-engines")
+    assert (status, findings["ranks"]["status"]) == (0, "skipped")
+    status, findings = doctor("--no-engines", "--ranks=2")
+    assert (status, findings["GPUs"]["status"]) == (1, "problem")
+
+
+def test_a_file_gives_the_options_in_force_and_its_plan_and_cache_are_checked(tmp_path):
+    (tmp_path / "plan.yaml").write_text("nonsense: 1")
+    (tmp_path / "cache").write_text("a file, not a folder")
+    file = tmp_path / "options.yaml"
+    lines = [
+        "workspace_bytes: 8 mib",
+        "fuse_moe: no",
+        f"plan: {tmp_path}/plan.yaml",
+        f"cache_dir: {tmp_path}/cache",
+    ]
+    file.write_text("\n".join([*lines, "emulate: false"]))
+    status, findings = doctor("--no-engines", "--config", file)
+    assert status == 1
+    in_force = findings["options"]["detail"].splitlines()
+    assert {"workspace_bytes: 8388608", "fuse_moe: false", "timeout_s: 60.0"} <= set(in_force)
+    assert [name for name in findings if findings[name]["status"] == "problem"] == ["plan", "cache"]
+    assert "nonsense" in findings["plan"]["detail"]
+    assert "TPFUSE_CACHE_DIR" in findings["cache"]["fix"]
+
+
+def test_text_names_a_problem_and_its_fix_and_only_strict_fails(tmp_path):
+    (tmp_path / "options.yaml").write_text("'[bold]timeout': 5")
+    result = tpfuse("doctor", "--no-engines", "--config", tmp_path / "options.yaml")
+    assert result.exit_code == 0
+    assert "unknown key '[bold]timeout'; the keys are timeout_s" in result.stdout
+    assert "Fix: Correct the file." in result.stdout
+    assert result.stdout.endswith("1 problem found.\n")
