@@ -1,0 +1,63 @@
+"""Calls the helpers of the uncompiled models, under names that were imported before the plugin was set up."""
+
+import functools
+import importlib.util
+import sys
+
+import torch
+from vllm.distributed import tensor_model_parallel_all_reduce as all_reduce
+from vllm.model_executor.layers.fused_allreduce_gemma_rms_norm import fused_allreduce_gemma_rms_norm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
+from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.models.common.ops.fused_allreduce_rms_norm import fused_allreduce_rms_norm
+
+from engine_plugin.engines.vllm._fusion._hooks import adopt
+from engine_plugin.engines.vllm._state import tp_communicator
+from tests.engines.vllm.fusion.graphs import TENSOR, TOKEN, difference, fp4, fp8, inputs, norm_layer
+
+
+def counted(call):
+    """The result of `call()`, and the operations that it asked of our communicator."""
+    before = tp_communicator().stats()["operations"]
+    result = call()
+    after = tp_communicator().stats()["operations"]
+    return result, {name: n - before.get(name, 0) for name, n in after.items() if n != before.get(name, 0)}
+
+
+def check_norm(config, with_residual=True, **options):
+    helper = fused_allreduce_gemma_rms_norm if "kind" in options else fused_allreduce_rms_norm
+    norm, (x, residual) = norm_layer(torch.bfloat16, **options), inputs(5, torch.bfloat16)
+    total = all_reduce(x.clone())
+    expected = norm(total, residual.clone()) if with_residual else (norm(total), total)
+    ours, operations = counted(lambda: helper(x, residual if with_residual else None, norm))
+    return {"operations": operations, "error": max(map(difference, ours, expected))}
+
+
+def check_quant(key, scale, make, config):
+    # The package's own __init__ imports the vision tower, and with it torchvision.
+    package = importlib.util.find_spec("vllm.models.qwen3_5")
+    sys.modules.setdefault(package.name, importlib.util.module_from_spec(package))
+    module = importlib.import_module("vllm.models.qwen3_5.nvidia.ops.fused_allreduce_norm_quant")
+    adopt(torch.nn.Module())
+    norm, (x, residual) = norm_layer(torch.bfloat16, GemmaRMSNorm), inputs(5, torch.bfloat16)
+    expected = norm(all_reduce(x.clone()), residual.clone())
+    scale = scale and torch.tensor(scale)
+    (activation, *ours), operations = counted(
+        lambda: module.fused_allreduce_gemma_rms_norm_quant(x, residual, norm.weight, 1e-6, scale, key)
+    )
+    assert (activation.quant_key, activation.orig_shape, activation.orig_dtype) == (key, x.shape, x.dtype)
+    errors = map(difference, (*ours, activation.data, activation.scale), (*expected, *make()(ours[0])))
+    return {"operations": operations, "error": max(errors)}
+
+
+CHECKS = {
+    "helper/norm": check_norm,
+    "helper/no_residual": functools.partial(check_norm, with_residual=False),
+    "helper/gemma": functools.partial(check_norm, kind=GemmaRMSNorm),
+    "helper/partial_variance": functools.partial(check_norm, var_hidden_size=64),
+    "helper/static": functools.partial(
+        check_quant, quant_utils.kFp8StaticTensorSym, 0.01, fp8("cuda", TENSOR, 0.01)
+    ),
+    "helper/token": functools.partial(check_quant, quant_utils.kFp8DynamicTokenSym, None, fp8("cuda", TOKEN)),
+    "helper/fp4": functools.partial(check_quant, quant_utils.kNvfp4Dynamic, 300.0, fp4()),
+}

@@ -1,0 +1,150 @@
+"""Whole engines on a GPU under CUDA graphs, and our FP8 outputs against vLLM's own kernels."""
+
+import collections
+
+import pytest
+import torch
+
+from engine_plugin import Communicator, Config, Quant
+from tests.engines.vllm import harness
+from tests.engines.vllm.fusion import engine
+
+pytestmark = pytest.mark.gpu
+
+DENSE = {"norm": 2 * engine.LAYERS + 1, "moe_finalize": 0, "fp8": 0}
+FP8 = DENSE | {"fp8": 2 * engine.LAYERS}
+MOE = DENSE | {"moe_finalize": engine.LAYERS}
+
+# How to make the model, the engine's arguments, and how many of a step's fused kernels have each stage.
+ENGINES = {
+    "llama": (lambda folder: harness.random_model(folder, "llama"), {}, DENSE),
+    "llama_token_fp8": (lambda folder: engine.fp8_llama(folder, blocks=False), {}, FP8),
+    "llama_group_fp8": (lambda folder: engine.fp8_llama(folder, blocks=True), {}, FP8),
+    "qwen3_moe": (lambda folder: harness.random_model(folder, "qwen3_moe", **harness.SMALL_MOE), {}, MOE),
+    "shared_expert_ep": (
+        lambda folder: harness.random_model(folder, "qwen2_moe", **engine.SHARED_EXPERT),
+        {"enable_expert_parallel": True},
+        MOE,
+    ),
+}
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("name", ENGINES)
+def test_engine_runs_fused_kernels_at_every_layer(name, tmp_path):
+    make, arguments, stages = ENGINES[name]
+    model = make(tmp_path / "model")
+    run = harness.generate(
+        model,
+        tmp_path,
+        mode="graphs",
+        # Untuned, so that no size goes to NCCL.
+        tpfuse={"tune": False},
+        compilation_config=engine.with_users_pass(tmp_path),
+        then=engine.profile,
+        **arguments,
+    )
+    kernels = run.extra["kernels"]
+    print("Kernels of the first worker:", *(kernel[:160] for kernel in kernels), sep="\n")
+    print("Stats:", run.stats)
+    ours = [kernel for kernel in kernels if kernel.startswith("tpfuse_")]
+    steps = harness.NEW_TOKENS
+    assert {
+        "tokens": [run.tokens, run.extra["tokens"]],
+        "ours": len(ours),
+        "stages": {stage: sum(stage in kernel for kernel in ours) for stage in stages},
+        "unfused": [kernel for kernel in kernels if "moe_sum" in kernel or "AllReduce" in kernel],
+        "calls outside graphs": engine.operations_while_generating(run),
+    } == {
+        "tokens": [model.tokens] * 2,
+        "ours": steps * stages["norm"],
+        "stages": {stage: steps * count for stage, count in stages.items()},
+        "unfused": [],
+        "calls outside graphs": [{}, {}],
+    }, collections.Counter(ours)
+
+
+FP8_DTYPE = torch.float8_e4m3fn
+TOKENS, HIDDEN = 37, 1024
+STATIC_SCALES = {"static": 0.013, "static_power_of_two": 2.0**-6}
+GROUP_LAYOUTS = ("row", "column", "ue8m0")
+
+
+def fused_fp8(ctx):
+    torch.manual_seed(0)
+    *partials, residual = torch.randn(ctx.world + 1, TOKENS, HIDDEN).bfloat16().to(ctx.device)
+    weight = (1 + 0.5 * torch.randn(HIDDEN)).bfloat16().to(ctx.device)
+    quants = {"token": Quant.token_fp8()} | {name: Quant.group_fp8(name) for name in GROUP_LAYOUTS}
+    for name, scale in STATIC_SCALES.items():
+        quants[name] = Quant.static_fp8(torch.tensor([scale], device=ctx.device))
+    outputs = {}
+    with Communicator(
+        ctx.group, ctx.device, Config(tune=False, max_sms=ctx.sms, emulate=ctx.emulate)
+    ) as comm:
+        for name, quant in quants.items():
+            result = comm.all_reduce_norm(partials[ctx.rank], residual, weight, 1e-6, quant=quant)
+            scale = quant.scale if name in STATIC_SCALES else result.scale
+            outputs[name] = (
+                result.norm.cpu(),
+                result.quant.view(torch.uint8).cpu(),
+                scale.cpu(),
+                scale.stride(),
+            )
+        comm.check()
+        assert not comm.stats()["fallbacks"]
+    return outputs
+
+
+def vllm_fp8(name, norm, scale):
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.quantization.utils import fp8_utils
+
+    if name in STATIC_SCALES:
+        return _custom_ops.scaled_fp8_quant(norm, scale)
+    if name == "token":
+        return _custom_ops.scaled_fp8_quant(norm, use_per_token_if_dynamic=True)
+    if name == "ue8m0":
+        return fp8_utils.per_token_group_quant_fp8_packed_for_deepgemm(norm, 128, use_ue8m0=True)
+    return fp8_utils.per_token_group_quant_fp8(
+        norm, 128, column_major_scales=name == "column", use_ue8m0=False
+    )
+
+
+# One test for all formats, so that only one process of a parallel run starts ranks and imports vLLM.
+def test_fp8_outputs_match_vllm_and_feed_scaled_mm(ranks):
+    found = {}
+    for name, (*tensors, scale_stride) in ranks.run(2, fused_fp8)[0].items():
+        norm, codes, scale = (tensor.cuda() for tensor in tensors)
+        their_codes, their_scale = vllm_fp8(name, norm, scale)
+        steps = (codes.int() - their_codes.view(torch.uint8).int()).abs()
+        found[name] = {
+            "codes that differ": steps.count_nonzero().item(),
+            "by at most": steps.max().item(),
+            "same scales": torch.equal(scale, their_scale) and scale_stride == their_scale.stride(),
+            "product error": scaled_mm_error(name, norm, codes.view(FP8_DTYPE), scale),
+        }
+    print(*found.items(), sep="\n")
+    for name, result in found.items():
+        # vLLM multiplies by the reciprocal of a static scale and we divide: a near tie can fall either way.
+        ties = TOKENS * HIDDEN // 200 if name == "static" else 0
+        assert result["codes that differ"] <= ties, name
+        assert result["by at most"] <= 1, name
+        assert result["same scales"], name
+        assert result["product error"] < 2**-4, name  # the most by which E4M3 can round
+
+
+def scaled_mm_error(name, norm, codes, scale):
+    """The relative error of `norm @ weight.T` from the codes, with one GEMM for each column of scales."""
+    weight = torch.randn(64, HIDDEN, generator=torch.Generator().manual_seed(0)).to(norm.device).to(FP8_DTYPE)
+    if name == "ue8m0":
+        scale = torch.exp2(scale.contiguous().view(torch.uint8).float() - 127)
+    static = name in STATIC_SCALES
+    columns = [scale] if static else [column[:, None].clone() for column in scale.T.contiguous()]
+    ones = torch.ones((1,) if static else (1, 64), device=norm.device)
+    parts = zip(codes.chunk(len(columns), 1), weight.chunk(len(columns), 1), columns, strict=True)
+    product = sum(
+        torch._scaled_mm(a.contiguous(), b.contiguous().T, column, ones, out_dtype=torch.bfloat16).float()
+        for a, b, column in parts
+    )
+    exact = norm.float() @ weight.float().T
+    return ((product - exact).norm() / exact.norm()).item()

@@ -1,0 +1,184 @@
+"""The pass, the helpers and the MoE hand-over, on the layers of vLLM in two CPU ranks."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.engines.vllm import harness
+from tools.vllm_shims import vllm_shims
+
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.skipif(harness.ON_GPU, reason="stands in for the CUDA ops of vLLM, which a GPU host has"),
+]
+
+# The share of elements that may differ from stock. vLLM multiplies by the reciprocal of an FP8 scale where
+# we divide, which breaks a few ties the other way. One wrong row of 130 is 0.0077.
+TIES = 0.005
+
+
+@pytest.fixture(scope="module")
+def seen(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fusion")
+    command = [sys.executable, "-m", "tests.engines.vllm.fusion.ranks", str(folder)]
+    environment = harness.environment(folder, **{vllm_shims.SWITCH: "cpu"})
+    subprocess.run(command, env=environment, cwd=folder, check=True, timeout=harness.DEADLINE_S)
+    ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+    def results(name):
+        for rank in ranks:
+            assert "result" in rank[name], rank[name]["error"]
+        return [rank[name]["result"] for rank in ranks]
+
+    return results
+
+
+# The whole graph becomes one call. Each entry: its outputs, its quantisation, and its further options.
+ONE_KERNEL = {
+    "graph/add_norm": "residual,norm",
+    "graph/embedding": "residual,norm",
+    "graph/transformers_backend": "residual,norm",
+    "graph/odd_eps": "residual,norm",
+    "graph/gemma": "residual,norm weight_bias",
+    "graph/gemma_embedding": "residual,norm weight_bias",
+    "graph/sandwich": "residual,norm weight_bias pre_weight",
+    "graph/last_layer": "norm",
+    "graph/sum_read_again": "sum,norm",
+    "graph/static_native": "residual,quant static_fp8",
+    "graph/static_cuda": "residual,quant static_fp8",
+    "graph/token_native": "residual,quant token_fp8",
+    "graph/token_cuda": "residual,quant token_fp8",
+    "graph/row_native": "residual,quant group_fp8 row",
+    "graph/row_cuda": "residual,quant group_fp8 row",
+    "graph/column_native": "residual,quant group_fp8 column",
+    "graph/column_cuda": "residual,quant group_fp8 column",
+    "graph/packed": "residual,quant group_fp8 ue8m0",
+    "graph/fp4_128x4": "residual,quant nvfp4 128x4",
+    "graph/fp4_linear": "residual,quant nvfp4 linear",
+    "graph/gemma_static": "residual,quant static_fp8 weight_bias",
+    "graph/transformers_token": "residual,quant token_fp8",
+    "graph/embedding_token": "residual,quant token_fp8",
+    "graph/norm_read_again": "residual,norm,quant token_fp8",
+    "graph/same_twice": "residual,quant token_fp8",
+    "fp32/gemma_static": "residual,quant static_fp8 weight_bias",
+    "fp32/token_native": "residual,quant token_fp8",
+    "inductor/column_native": "residual,quant group_fp8 column",
+    "inductor/fp4_128x4": "residual,quant nvfp4 128x4",
+}
+# The fused call, if any, and one of the ops that must be left as they were.
+PARTLY = {
+    "sandwich_two_eps": ("norm weight_bias", "fused_add_rms_norm"),
+    "two_collectives": ("norm", "all_reduce"),
+    "two_scales": ("residual,norm,quant static_fp8", "static_scaled_fp8_quant"),
+    "aligned_cuda": ("residual,norm", "per_token_group_fp8_quant"),
+    "bounded_native": ("residual,norm", "amax"),
+    "bounded_cuda": ("residual,norm", "dynamic_per_token_scaled_fp8_quant"),
+    "tensor_native": ("residual,norm", "max"),
+    "tensor_cuda": ("residual,norm", "dynamic_scaled_fp8_quant"),
+    "group64_native": ("residual,norm", "amax"),
+    "group64_cuda": ("residual,norm", "per_token_group_fp8_quant"),
+    "power_of_two_native": ("residual,norm", "exp2"),
+    "power_of_two_cuda": ("residual,norm", "per_token_group_fp8_quant"),
+    "residual_from_sum": (None, "all_reduce"),
+    "broadcast_add": (None, "all_reduce"),
+    "scaled_add": (None, "all_reduce"),
+    "partial_variance": (None, "all_reduce"),
+    "per_head": (None, "all_reduce"),
+    "other_group": (None, "all_reduce"),
+    "fp4_padded": (None, "all_reduce"),
+}
+
+
+@pytest.mark.parametrize("name", ONE_KERNEL)
+def test_graph_becomes_one_call(seen, name):
+    for graph in seen(name):
+        assert (graph["fused"], graph["others"]) == ([f"all_reduce_norm {ONE_KERNEL[name]}"], []), graph[
+            "code"
+        ]
+        assert graph["graphs"] == 1
+        assert graph["error"] < TIES
+
+
+@pytest.mark.parametrize("name", PARTLY)
+def test_what_the_kernels_cannot_do_stays_in_the_graph(seen, name):
+    fused, kept = PARTLY[name]
+    for graph in seen(f"graph/{name}"):
+        assert graph["fused"] == ([f"all_reduce_norm {fused}"] if fused else []), graph["code"]
+        assert kept in graph["others"], graph["code"]
+        assert graph["error"] < TIES
+
+
+def test_pass_is_added_once_with_the_same_uuid_in_every_process(seen):
+    first, second = seen("pass_order")
+    assert first["passes"] == ["NoOpEliminationPass", "NormFusionPass"]
+    assert first == second
+
+
+def test_fp4_codes_and_scale_layouts_equal_those_of_vllm(seen):
+    for errors in seen("fp4_layouts"):
+        assert errors
+        assert errors == [[0, 0]] * len(errors)
+
+
+@pytest.mark.parametrize(
+    "name", ["norm", "no_residual", "gemma", "static", "token", "fp4", "partial_variance"]
+)
+def test_helpers_of_uncompiled_models(seen, name):
+    for call in seen(f"helper/{name}"):
+        assert call["operations"] == {"all_reduce" if name == "partial_variance" else "all_reduce_norm": 1}
+        assert call["error"] < TIES
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [
+        ("plain", None),
+        ("expert_parallel", None),
+        ("scaled_with_shared", None),
+        ("subclass", None),
+        ("norm", "vllm_moe_norm residual,norm"),
+        ("quant", "vllm_moe_norm quant token_fp8"),
+    ],
+)
+def test_moe_layer_hands_over_its_rows(seen, name, fused):
+    for layer in seen(f"moe/{name}"):
+        assert layer["operations"] == {"moe_finalize_norm" if fused else "moe_finalize": 1}
+        assert layer["fused"] == (fused and [fused])
+        assert layer["top_k_sums"] == 0
+        assert layer["error"] < TIES
+
+
+@pytest.mark.parametrize(("name", "total"), [("sharded_shared", 2), ("replicated_shared", 1)])
+def test_shared_expert_of_ones_counts_once_a_shard(seen, name, total):
+    for layer in seen(f"moe/{name}"):
+        assert (layer["mean"], layer["error"], layer["operations"]) == (total, 0, {"moe_finalize": 1})
+
+
+@pytest.mark.parametrize(("name", "top_k_sums"), [("chunks", 1), ("late_hook", 0)])
+def test_adopted_layer_is_right_when_its_experts_finalize_after_all(seen, name, top_k_sums):
+    for layer in seen(f"moe/{name}"):
+        assert (layer["operations"], layer["top_k_sums"]) == ({"moe_finalize": 1}, top_k_sums)
+        assert layer["error"] < TIES
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "operations"),
+    [
+        ("own_hook", "its own post_gemm2_hook", {"all_reduce": 1}),
+        ("other_experts", "--moe-backend triton", {"all_reduce_norm": 1}),
+        (
+            "subclass_with_own_tail",
+            "ChangesTheTail has its own _maybe_reduce_final_output",
+            {"all_reduce": 1},
+        ),
+        ("output_transform", "transforms the experts' input or output", {"all_reduce": 1}),
+        ("unreduced", "reduces their output itself", {}),
+    ],
+)
+def test_moe_layer_that_cannot_hand_over_says_why(seen, name, reason, operations):
+    for layer in seen(f"moe/{name}"):
+        assert reason in layer["log"]
+        assert layer["operations"] == operations
+        assert layer["error"] < TIES
