@@ -53,7 +53,11 @@ def main(
         "lm_head": (vocabulary, hidden),
     }
     torch.manual_seed(0)
-    weights = {f"{name}.weight": random_weight(shape) for name, shape in shapes.items()}
+    # Drawing is slow, so weights of one shape are rotations of one draw.
+    drawn = {shape: random_weight(shape) for shape in dict.fromkeys(shapes.values())}
+    weights = {
+        f"{name}.weight": drawn[shape].roll(7919 * i) for i, (name, shape) in enumerate(shapes.items())
+    }
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
 

@@ -7,13 +7,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from engine_plugin.cli import _ab_report
 from engine_plugin.cli._ab_engine import Arm, Engine, Experiment, measure_arm
 from engine_plugin.cli._ab_report import ArmResult
 from engine_plugin.cli._children import Child, messages
-from engine_plugin.cli._output import Failure, check_outputs, progress_bar, write_json
+from engine_plugin.cli._output import Failure, check_outputs, progress_bar, publish
 
 LOG_LINES_SHOWN = 15
 
@@ -92,14 +91,8 @@ def ab(
             for arms in [list(results)] if experiment.side_by_side else [[arm] for arm in results]:
                 session.run_together(arms)
     finally:  # After Ctrl-C too: what was measured took minutes.
-        _publish(_ab_report.summarise(experiment, results), json, plot)
+        measured = any(result.runs for result in results.values())
+        report = _ab_report.summarise(experiment, results)
+        publish(report, _ab_report.show, _ab_report.draw, json, plot if measured else None)
     if failed := [arm for arm, result in results.items() if result.error]:
         raise Failure(f"these arms failed: {', '.join(failed)}. Their logs are in {logs}")
-
-
-def _publish(report: dict[str, Any], json: Path | None, plot: Path | None) -> None:
-    _ab_report.show(report)
-    if json:
-        write_json(json, report)
-    if plot and any(arm["batches"] for arm in report["arms"].values()):
-        _ab_report.draw(report, plot)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine_plugin.cli._ab_engine import Arm, Experiment, Request
+from engine_plugin.cli._doctor_vllm import vllm_entry_point
 
 # The device communicator's attributes, in the order in which it tries them.
 BACKENDS = {
@@ -49,6 +50,9 @@ class Vllm:
             )
         if importlib.util.find_spec("vllm") is None:
             raise ValueError("vLLM is not installed: pip install 'tpfuse[vllm]'")
+        plugin = vllm_entry_point()
+        if "tpfuse" in experiment.arms and plugin.status != "ok":
+            raise ValueError(f"vLLM would not load the plugin: {plugin.detail}. {plugin.fix}")
 
     @staticmethod
     def environment(arm: Arm) -> dict[str, str]:

@@ -12,7 +12,7 @@ from engine_plugin._files import Options
 from engine_plugin.cli import _bench_report
 from engine_plugin.cli._cases import DTYPES, DtypeName, Op, Shape
 from engine_plugin.cli._measure import Mode, arms_of, measure
-from engine_plugin.cli._output import Failure, check_outputs, progress_bar, write_json
+from engine_plugin.cli._output import Failure, check_outputs, progress_bar, publish
 from engine_plugin.cli._ranks import Launch, Rank, is_reporter, run_ranks
 
 Item = TypeVar("Item")
@@ -70,11 +70,7 @@ def bench(launch: Launch, sweep: Sweep, *, json: Path | None, plot: Path | None)
         report["complete"] = True
     finally:  # What was measured before a crash or Ctrl-C still counts.
         if report["rows"]:
-            _bench_report.show(report)
-            if json:
-                write_json(json, report)
-            if plot:
-                _bench_report.draw(report, plot)
+            publish(report, _bench_report.show, _bench_report.draw, json, plot)
     if unknown := report.get("unknown_strategies"):
         raise ValueError(unknown)
     if wrong := sum(row["check"] == "wrong" for row in report["rows"]):

@@ -33,7 +33,7 @@ def show(report: dict[str, Any]) -> None:
     if machine["gpu"] is None:
         print("The emulator is never timed. 'exact' is bit for bit; gloo, in its own order, is 'close'.")
     elif machine["nccl"]:
-        print(f"NCCL {machine['nccl']}; after it, one kernel of ours does the rest of a fused operation.")
+        print(f"NCCL {machine['nccl']}; in its column, our kernels do the rest of a fused operation.")
     else:
         print(f"NCCL is left out: {machine['why_no_nccl']}")
     for (op, dtype, mode), rows in grouped(report["rows"], "op", "dtype", "mode").items():

@@ -1,17 +1,11 @@
 """`tpfuse doctor`: the checks that need no ranks, and the report."""
 
 import contextlib
-import functools
 import importlib.metadata
-import importlib.util
 import json
-import os
 import platform
-import tempfile
 import textwrap
 import uuid
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pynvml
@@ -20,13 +14,11 @@ import torch
 from engine_plugin._cache import Cache
 from engine_plugin._files import cache_folder, read_yaml, validated
 from engine_plugin._version import __version__
-from engine_plugin.cli._children import Child, messages
 from engine_plugin.cli._doctor_ranks import try_ranks
+from engine_plugin.cli._doctor_vllm import vllm_check, vllm_findings
 from engine_plugin.cli._findings import Finding
-from engine_plugin.cli._output import Failure
 from engine_plugin.cli._ranks import is_reporter, plan_launch
 from engine_plugin.config import Config
-from engine_plugin.engines._hooks import untested_version
 from engine_plugin.engines._options import EngineOptions, parse_options
 from engine_plugin.kernels import _nvrtc
 from engine_plugin.kernels._spec import KernelSpec, Signature
@@ -34,7 +26,6 @@ from engine_plugin.strategies import _plan
 from engine_plugin.strategies._geometry import ladder
 
 ARCH_WITHOUT_A_GPU = 90
-REINSTALL = "Install tpfuse with pip, into the environment that the engine runs in."
 
 
 def examine(
@@ -50,7 +41,7 @@ def examine(
     config = options.communicator_config().model_copy(update={"emulate": emulate or options.emulate})
     with contextlib.ExitStack() as stack:
         # Importing an engine is slow, so it runs beside the rest.
-        vllm = stack.enter_context(_vllm_check()) if engines and is_reporter() else None
+        vllm = stack.enter_context(vllm_check()) if engines and is_reporter() else None
         findings += [_versions(), _gpus(required=ranks is not None and not config.emulate)]
         findings += [_compiler(), _cache(config)]
         if config.emulate or torch.cuda.device_count():
@@ -59,7 +50,7 @@ def examine(
             fix = "Run this again where tpfuse will serve, or with --emulate."
             findings.append(Finding("skipped", "ranks", "no GPU, so no transport or strategy was tried", fix))
         if vllm is not None:
-            findings += _vllm_findings(vllm, timeout_s)
+            findings += vllm_findings(vllm, timeout_s)
     return findings
 
 
@@ -153,44 +144,3 @@ def _cache(config: Config) -> Finding:
             return Finding("problem", "cache", f"{folder} cannot be used, so every start is a cold one", fix)
         (folder / name).unlink()
     return Finding("ok", "cache", str(root))
-
-
-@contextlib.contextmanager
-def _vllm_check() -> Iterator[Child]:
-    with (
-        tempfile.NamedTemporaryFile() as log,
-        Child("vLLM's import", _check_vllm, "spawn", {}, Path(log.name)) as child,
-    ):
-        yield child
-
-
-def _vllm_findings(child: Child, timeout_s: float) -> list[Finding]:
-    try:
-        return list(messages([child], timeout_s))
-    except Failure as failure:
-        return [Finding("problem", "vLLM", str(failure), "Repair it until `python -c 'import vllm'` works.")]
-
-
-def _check_vllm(parent: Connection) -> None:
-    if importlib.util.find_spec("vllm") is None:
-        return parent.send(Finding("skipped", "vLLM", "not installed"))
-    from engine_plugin.engines.vllm._seams import TESTED_VERSIONS, check_seams
-
-    version, fix = importlib.metadata.version("vllm"), f"Use vLLM {TESTED_VERSIONS[-1]}."
-    warning = untested_version("vLLM", version, TESTED_VERSIONS)
-    parent.send(Finding("note", "vLLM", warning, fix) if warning else Finding("ok", "vLLM", version))
-    parent.send(vllm_entry_point())
-    missing = check_seams()
-    hooks = Finding("ok", "vLLM hooks", "all present")
-    parent.send(Finding("problem", "vLLM hooks", "\n".join(missing), fix) if missing else hooks)
-
-
-def vllm_entry_point() -> Finding:
-    finding = functools.partial(Finding, name="vLLM plugin")
-    if not importlib.metadata.entry_points(group="vllm.general_plugins", name="tpfuse"):
-        return finding(status="problem", detail="its entry point is not registered", fix=REINSTALL)
-    allowed = os.environ.get("VLLM_PLUGINS")
-    if allowed is not None and "tpfuse" not in allowed.split(","):
-        detail = f"VLLM_PLUGINS={allowed} leaves it out, so vLLM would ignore its options"
-        return finding(status="problem", detail=detail, fix="Add tpfuse to VLLM_PLUGINS, or unset that.")
-    return finding(status="ok", detail="registered")

@@ -15,6 +15,8 @@ from rich.table import Table
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
+Report = dict[str, Any]
+
 
 class Failure(RuntimeError):
     """A command could not finish. Its message is all that the user needs."""
@@ -36,8 +38,20 @@ def check_outputs(*, data: Path | None = None, plot: Path | None = None) -> None
             raise ValueError(f"{path}: cannot be written: {error.strerror}") from error
 
 
-def write_json(path: Path, report: Any) -> None:
-    path.write_text(json.dumps(report, indent=1) + "\n")
+def publish(
+    report: Report,
+    show: Callable[[Report], None],
+    draw: Callable[[Report, Path], None],
+    data: Path | None,
+    plot: Path | None,
+) -> None:
+    """Print, write and draw the report. Each is tried even if another fails, as on a full disk."""
+    with contextlib.ExitStack() as in_reverse:
+        if plot:
+            in_reverse.callback(draw, report, plot)
+        if data:
+            in_reverse.callback(lambda: data.write_text(json.dumps(report, indent=1) + "\n"))
+        show(report)
 
 
 def print_table(

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from engine_plugin.cli._doctor import vllm_entry_point
+from engine_plugin.cli._doctor_vllm import vllm_entry_point
 from tests.cli.support import MACHINE, ON_GPU, tpfuse
 
 
