@@ -1,0 +1,282 @@
+"""Graph capture and replay, with the inputs registered or staged."""
+
+import gc
+import os
+import random
+
+import pytest
+import torch
+
+from engine_plugin import CollectiveMismatch
+from tests.support import Ranks, device_tensor
+from tests.support.cases import (
+    BF16,
+    EXCHANGES,
+    Case,
+    assert_same_results,
+    be_late,
+    communicator,
+    new_communicator,
+    pattern,
+)
+from tests.support.graphs import graph
+
+PULLS = EXCHANGES[2:]
+
+
+def replay_and_check(ctx, comm, captured, x, result, calls):
+    for call in calls:
+        values, total = pattern(ctx, call, x.shape)
+        if call % ctx.world == ctx.rank:
+            be_late(ctx)
+        x.copy_(values)
+        captured.replay()
+        x.fill_(torch.nan) if result is not x else None
+        assert torch.equal(result, total), f"call {call}"
+    comm.check()
+
+
+def counts_since(comm, before):
+    return {name: count - before[name] for name, count in comm.stats()["graph_buffers"].items()}
+
+
+def replayed(ctx, replays):
+    comm = communicator(ctx)
+    for number, strategy in enumerate(EXCHANGES * 2):
+        x = device_tensor((4 if number < 4 else 37, 4096), BF16)
+        comm.all_reduce(x.zero_(), strategy=strategy)
+        before = comm.stats()
+        calls_a_graph = 1 + number % 3
+        with comm.capture() as graphs, graph(ctx) as captured:
+            results = [comm.all_reduce(x, strategy=strategy) for _ in range(calls_a_graph)]
+        replay_and_check(ctx, comm, captured, x, results[-1], range(replays))
+        served = comm.stats()["strategies"][strategy]["calls"] - before["strategies"][strategy]["calls"]
+        assert served == replays * calls_a_graph
+        assert counts_since(comm, before["graph_buffers"]) == {
+            "registered": calls_a_graph * (strategy in PULLS),
+            "staged": 0,
+        }
+        graphs.release()
+        replay_and_check(ctx, comm, captured, x, results[0], [replays])
+
+
+@pytest.mark.parametrize("world", [2, 3, 4, 8])
+def test_replays_see_new_data_with_a_late_rank(ranks, world, full_length):
+    ranks.run(world, replayed, 100 if full_length else 3 if world == 2 else 1)
+
+
+def fused_replayed(ctx, case, token_counts):
+    comm = communicator(ctx)
+    for tokens in token_counts:
+        source, sink = case.arguments(tokens, ctx.rank, 0, ctx.device)
+        if "x" in source:
+            source["x"] = device_tensor(source["x"].shape, BF16).zero_()
+        case.call(comm, source, sink)
+        for strategy in EXCHANGES:
+            with comm.capture() as graphs, graph(ctx) as captured:
+                result = case.call(comm, source, sink, strategy=strategy)
+            for seed in (1, 2):
+                for old, new in zip(
+                    (source, sink), case.arguments(tokens, ctx.rank, seed, ctx.device), strict=True
+                ):
+                    for name in (name for name in old if isinstance(old[name], torch.Tensor)):
+                        old[name].copy_(new[name])
+                if seed % ctx.world == ctx.rank:
+                    be_late(ctx)
+                captured.replay()
+                assert_same_results(result, case.expected(tokens, ctx.world, seed, ctx.device), strategy)
+            graphs.release()
+    comm.check()
+
+
+@pytest.mark.parametrize("world", [2, 3, 4, 8])
+def test_the_fused_norm_replays(ranks, world, full_length):
+    ranks.run(world, fused_replayed, Case(), (1, 33, 600) if full_length else (7,))
+
+
+def test_moe_replays(ranks, full_length):
+    ranks.run(4, fused_replayed, Case(8192, method="moe_finalize_norm"), (1, 200) if full_length else (1,))
+
+
+def one_capture(ctx, comm, x, strategy, out=None):
+    before = comm.stats()["graph_buffers"]
+    with comm.capture() as graphs, graph(ctx) as captured:
+        result = comm.all_reduce(x, out=out, strategy=strategy)
+    replay_and_check(ctx, comm, captured, x, result, range(2))
+    graphs.release()
+    return (
+        max(counts := counts_since(comm, before), key=counts.get)
+        if any(counts_since(comm, before).values())
+        else None
+    )
+
+
+def kinds_of_memory(ctx):
+    comm, shape = communicator(ctx), (8, 4096)
+    outcomes = []
+    for strategy in PULLS:
+        for kinds in (("plain", "vmm"), ("vmm", "vmm"), ("plain", "private")):
+            outcomes.append(one_capture(ctx, comm, device_tensor(shape, BF16, kinds[ctx.rank]), strategy))
+        x = device_tensor(shape, BF16)
+        outcomes.append(one_capture(ctx, comm, x, strategy, out=x if ctx.rank else None))
+        outcomes.append(one_capture(ctx, communicator(ctx, register_graph_buffers=False), x, strategy))
+    return outcomes
+
+
+def test_all_ranks_stage_unless_all_can_register(ranks):
+    assert ranks.run(2, kinds_of_memory) == [["registered", "registered", "staged", "staged", None] * 2] * 2
+
+
+def registered_chunks(ctx):
+    comm = communicator(ctx, workspace_bytes="1MiB")
+    return [one_capture(ctx, comm, device_tensor((50, 4096), BF16), strategy) for strategy in PULLS]
+
+
+def test_a_registered_input_larger_than_the_workspace(ranks):
+    assert ranks.run(4, registered_chunks) == [["registered"] * 2] * 4
+
+
+def torchs_own_tensors(ctx):
+    comm = communicator(ctx)
+    before = comm.stats()["graph_buffers"]
+    graphs = []
+    with comm.capture():
+        for number, tokens in enumerate((3000, 128, 64, 32, 16, 8, 2, 1)):
+            x = torch.zeros(tokens, 4096, dtype=BF16, device=ctx.device)
+            with graph(ctx) as captured:
+                # One input was allocated before the capture, and one is a temporary of the graph's pool.
+                results = [comm.all_reduce(source, strategy=PULLS[number % 2]) for source in (x, x.clone())]
+            graphs.append((captured, x, results))
+    gc.collect()
+    torch.cuda.empty_cache()
+    for captured, x, results in graphs:
+        for result in results:
+            replay_and_check(ctx, comm, captured, x, result, range(2))
+    return counts_since(comm, before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("expandable", [False, True])
+def test_torchs_allocators_register(expandable):
+    with Ranks(2, env={"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}) as pool:
+        assert pool.run(2, torchs_own_tensors) == [{"registered": 16, "staged": 0}] * 2
+
+
+def shuffled(ctx, rounds, token_counts):
+    comm, dice = communicator(ctx), random.Random(0)
+    graphs = []
+    with comm.capture() as handle:
+        for tokens, strategy in zip(token_counts * 2, EXCHANGES + EXCHANGES[::-1], strict=True):
+            x = device_tensor((tokens, 7168), BF16)
+            with graph(ctx) as captured:
+                graphs.append((captured, x, comm.all_reduce(x, strategy=strategy)))
+    wrong = torch.zeros((), dtype=torch.int64, device=ctx.device)
+    for call in range(rounds):
+        captured, x, result = dice.choice(graphs)
+        values, total = pattern(ctx, call, x.shape)
+        if dice.randrange(ctx.world) == ctx.rank:
+            be_late(ctx, 100)
+        if dice.random() < 0.3:
+            result = comm.all_reduce(values, strategy=dice.choice(EXCHANGES))
+        else:
+            x.copy_(values)
+            captured.replay()
+        wrong += (result != total).sum()
+    comm.check()
+    handle.release()
+    return int(wrong)
+
+
+def test_graphs_replay_in_any_order_among_eager_calls(ranks, full_length):
+    world, rounds, token_counts = (8, 1000, (1, 4, 129, 512)) if full_length else (3, 30, (1, 4, 9, 2))
+    assert ranks.run(world, shuffled, rounds, token_counts) == [0] * world
+
+
+def different_graphs(ctx, registers):
+    with new_communicator(ctx, register_graph_buffers=registers) as comm:
+        graphs = []
+        with comm.capture():
+            for _ in range(2):
+                x = device_tensor((4, 4096), BF16)
+                with graph(ctx) as captured:
+                    graphs.append((captured, x, comm.all_reduce(x, strategy="two_shot_pull")))
+        captured, x, result = graphs[ctx.rank]
+        if not registers:
+            return replay_and_check(ctx, comm, captured, x, result, range(2))
+        captured.replay()
+        with pytest.raises(CollectiveMismatch, match="another registered graph"):
+            comm.check()
+        ctx.barrier()
+
+
+@pytest.mark.parametrize("registers", [False, True])
+def test_ranks_may_replay_different_graphs_only_if_staged(ranks, registers):
+    ranks.run(2, different_graphs, registers)
+
+
+def footprint(ctx, comm):
+    gc.collect()
+    if not ctx.emulate:
+        ctx.synchronize()
+        torch.cuda.empty_cache()
+    ctx.barrier()
+    measures = len(os.listdir("/proc/self/fd")), -comm._endpoint._driver.free_bytes()
+    ctx.barrier()
+    return measures
+
+
+def captures_and_communicators(ctx, rounds, cycles):
+    comm = communicator(ctx)
+
+    def churn(rounds, cycles):
+        for _ in range(rounds):
+            x = (
+                device_tensor((8, 4096), BF16)
+                if ctx.emulate
+                else torch.empty(8, 4096, dtype=BF16, device=ctx.device)
+            )
+            assert one_capture(ctx, comm, x, "two_shot_pull") == "registered"
+            del x
+            if not ctx.emulate:
+                torch.cuda.empty_cache()
+        for cycle in range(cycles):
+            with new_communicator(ctx, transport=("vmm", "ipc")[cycle % 2]) as short_lived:
+                x, total = pattern(ctx, cycle, (2, 64))
+                assert torch.equal(short_lived.all_reduce(x), total)
+        return footprint(ctx, comm)
+
+    settled = churn(2, 2)
+    assert churn(rounds, cycles) == settled
+
+
+def test_memory_and_descriptors_stay_flat(ranks, full_length):
+    ranks.run(2, captures_and_communicators, 50, 200 if full_length else 6, timeout=300)
+
+
+def asleep(ctx):
+    with new_communicator(ctx) as comm:
+        x = device_tensor((8, 4096), BF16)
+        graphs = []
+        with comm.capture():
+            for strategy in EXCHANGES:
+                with graph(ctx) as captured:
+                    graphs.append((captured, x, comm.all_reduce(x, strategy=strategy)))
+        for round_number in range(3):
+            for entry in graphs[round_number:]:
+                replay_and_check(ctx, comm, *entry, [round_number])
+            ctx.barrier()
+            awake = comm._endpoint._driver.free_bytes()
+            comm.suspend()
+            comm.suspend()
+            assert comm._endpoint._driver.free_bytes() >= awake + (8 << 20)
+            with pytest.raises(RuntimeError, match="suspended"):
+                comm.all_reduce(x)
+            device_tensor((4 << 20,), BF16).fill_(3)
+            comm.resume()
+            comm.resume()
+        for entry in graphs:
+            replay_and_check(ctx, comm, *entry, range(2))
+
+
+def test_graphs_survive_suspend_and_resume(ranks):
+    ranks.run(2, asleep)
