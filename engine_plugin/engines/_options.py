@@ -15,15 +15,15 @@ class EngineOptions(Config):
     Attributes:
         fuse_norm: Fuse the residual add, the RMSNorm and the quantisation that follow an allreduce.
         fuse_moe: Fuse the MoE finalize that comes before an allreduce.
-        on_incompatible: What to do with an engine that lacks something we hook: stop, or run it without tpfuse.
+        on_incompatible: If the engine lacks something that we hook: stop, or run it without tpfuse.
     """
 
     fuse_norm: bool = True
     fuse_moe: bool = True
     on_incompatible: Literal["error", "stock"] = "error"
 
-    def communicator_config(self, **overrides: Any) -> Config:
-        return Config(**{name: getattr(self, name) for name in Config.model_fields} | overrides)
+    def communicator_config(self) -> Config:
+        return Config(**{name: getattr(self, name) for name in Config.model_fields})
 
 
 def parse_options(value: Any) -> EngineOptions | None:

@@ -7,10 +7,13 @@ __all__ = ["register", "worker_stats"]
 
 def register() -> None:
     """The entry point, which vLLM calls in each of its processes."""
+    from engine_plugin.engines.vllm import _entry
+
+    _entry.install()
 
 
 def worker_stats(worker: Any) -> dict[str, Any] | None:
-    """A worker's `Communicator.stats()`, or None if it has none. Pass this function to `LLM.collective_rpc`."""
+    """For `LLM.collective_rpc`: a worker's `Communicator.stats()`, or None if it has no communicator."""
     from engine_plugin.engines.vllm._state import tp_communicator
 
     communicator = tp_communicator()

@@ -1,19 +1,37 @@
 """What the parts of the vLLM adapter share: an engine's options, and this worker's communicator."""
 
+import logging
 from typing import TYPE_CHECKING, Any
 
+from engine_plugin._version import __version__
 from engine_plugin.engines._options import EngineOptions, parse_options
 
 if TYPE_CHECKING:
     from engine_plugin.communicator import Communicator
 
 KEY = "tpfuse"
+VERSION_KEY = "tpfuse_version"
+
+logger = logging.getLogger("vllm.tpfuse")  # vLLM gives handlers only to the loggers under its own name
 
 
 def options_of(vllm_config: Any) -> EngineOptions | None:
     """The options under "tpfuse" in `additional_config`, or None if the plugin is off."""
     additional = vllm_config.additional_config
     return parse_options(additional.get(KEY)) if isinstance(additional, dict) else None
+
+
+def store_options(vllm_config: Any, options: EngineOptions | None) -> None:
+    """Spell out the options and our version in `additional_config`, or take them out.
+
+    vLLM sends that to its workers, so only one process reads a file of options, and hashes it into the key of
+    its compile cache.
+    """
+    rest = {
+        key: value for key, value in vllm_config.additional_config.items() if key not in (KEY, VERSION_KEY)
+    }
+    ours = {} if options is None else {KEY: options.model_dump(mode="json"), VERSION_KEY: __version__}
+    vllm_config.additional_config = rest | ours
 
 
 def tp_communicator() -> "Communicator | None":

@@ -1,0 +1,49 @@
+"""Ends a worker whose communicator has failed.
+
+Our kernels give up on a lost peer, but the engine's next NCCL call waits for that peer without limit, and the
+worker with it. So a thread looks at the failure flag, which is in host memory, and ends the process.
+"""
+
+import logging
+import os
+import threading
+
+from engine_plugin.communicator import Communicator
+
+POLL_S = 0.25
+GRACE_S = 3.0  # a worker that is not stuck reports the error to its engine in this time
+
+
+class Watchdog:
+    def __init__(self, communicator: Communicator, logger: logging.Logger) -> None:
+        self._communicator = communicator
+        self._logger = logger
+        self.failure: Exception | None = None
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="tpfuse-watchdog", daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        """Raise the first failure of any call that has ended, to every caller and from then on."""
+        with self._lock:
+            if self.failure is None:
+                try:
+                    self._communicator.check(synchronize=False)
+                except Exception as error:
+                    self.failure = error
+                    self._logger.error("%s: %s; stopping this worker", type(error).__name__, error)
+            if self.failure is not None:
+                raise self.failure
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        try:
+            while not self._stopped.wait(POLL_S):
+                self.check()
+        except Exception:
+            if not self._stopped.wait(GRACE_S):
+                os._exit(1)  # an orderly exit would wait for the device

@@ -1,0 +1,104 @@
+"""Puts a `Communicator` behind vLLM's tensor-parallel group: its allreduce, graph capture, sleep and end."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from engine_plugin.communicator import Communicator
+from engine_plugin.engines._hooks import around
+from engine_plugin.engines._options import EngineOptions
+from engine_plugin.engines.vllm._backend import StockBackend
+from engine_plugin.engines.vllm._state import KEY
+
+
+class HookedGroup:
+    def __init__(self, group: Any, vllm_config: Any, options: EngineOptions) -> None:
+        backend = StockBackend(group, vllm_config)
+        self.communicator = Communicator(
+            group.cpu_group,
+            group.device,
+            options.communicator_config(),
+            name=group.unique_name,
+            _backend=backend,
+        )
+        backend.forget_tuning()
+        self.cleanups = contextlib.ExitStack()
+        self.cleanups.callback(self._close)
+        self._group = group
+        self._graphs: list[Any] = []
+        self._keep_graphs = True
+        self._has_workspace = True
+        self._exclusive = threading.RLock()
+
+        stock = group.device_communicator
+        setattr(stock, KEY, self.communicator)
+        stock.all_reduce = lambda input_: self.communicator.all_reduce(input_)
+        around(group, "graph_capture", self._capture)
+        around(stock, "suspend", self._suspend)
+        around(stock, "resume", self._resume)
+        around(stock, "checkpoint_prepare", self._suspend)
+        around(stock, "checkpoint_restore", self._resume)
+        around(stock, "destroy", self._destroy)
+
+    def require_hooked(self) -> None:
+        """Collective. Prove with one call that vLLM's allreduce reaches the communicator."""
+        before = self.communicator.stats()["operations"]
+        self._group.all_reduce(torch.zeros(8, device=self._group.device))
+        if self.communicator.stats()["operations"] == before:
+            raise RuntimeError(
+                "tpfuse is on, but vLLM's tensor-parallel allreduce does not reach it. "
+                "Another plugin has probably replaced that call; VLLM_PLUGINS lists the ones to load."
+            )
+
+    @contextlib.contextmanager
+    def quiet(self) -> Iterator[bool]:
+        """Holds off capture, suspend and close. Yields whether another thread may touch the device."""
+        with self._exclusive:
+            yield self._has_workspace
+
+    @contextlib.contextmanager
+    def throwaway_graphs(self) -> Iterator[None]:
+        """vLLM frees these graphs and measures memory at once, so no peer may keep them mapped."""
+        self._keep_graphs = False
+        try:
+            yield
+        finally:
+            self._keep_graphs = True
+
+    def release_graphs(self) -> None:
+        """Collective. Unmap the peers' graph inputs; graphs that still exist go on by staging."""
+        while self._graphs:
+            self._graphs.pop().release()
+
+    @contextlib.contextmanager
+    def _capture(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+        with self._exclusive:
+            with self.communicator.capture() as graphs, original(*args, **kwargs) as context:
+                yield context
+            if self._keep_graphs:
+                self._graphs.append(graphs)
+            else:
+                graphs.release()
+
+    def _suspend(self, original: Callable[[], None]) -> None:
+        with self._exclusive:
+            self._has_workspace = False
+            self.communicator.suspend()
+        original()
+
+    def _resume(self, original: Callable[[], None]) -> None:
+        original()
+        self.communicator.resume()
+        self._has_workspace = True
+
+    def _destroy(self, original: Callable[[], None]) -> None:
+        self.cleanups.close()
+        original()
+
+    def _close(self) -> None:
+        with self._exclusive:
+            self._has_workspace = False
+            self.communicator.close()

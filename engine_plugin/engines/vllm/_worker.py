@@ -1,0 +1,114 @@
+"""Turns the plugin on in one worker, and follows that worker through warm-up into serving."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm import envs
+from vllm.distributed.parallel_state import get_tp_group
+
+from engine_plugin.engines._hooks import around
+from engine_plugin.engines._metrics import Publisher
+from engine_plugin.engines._options import EngineOptions
+from engine_plugin.engines._watchdog import Watchdog
+from engine_plugin.engines.vllm import _fusion
+from engine_plugin.engines.vllm._group import HookedGroup
+from engine_plugin.engines.vllm._state import logger, store_options
+from engine_plugin.engines.vllm._steps import Step, StepGuard
+
+WARM_UP_TIMEOUT_S = 1800.0  # one rank may compile for minutes while the others find their caches warm
+
+
+def attach(worker: Any, vllm_config: Any, options: EngineOptions) -> None:
+    """Collective. Call when the worker has its device and its groups, and before it builds the model."""
+    group = get_tp_group()
+    if group.world_size == 1:
+        if worker.rank == 0:
+            logger.info("tpfuse: nothing to do at tensor-parallel size 1")
+        store_options(vllm_config, None)
+        return
+    options = fitted_options(vllm_config, options)
+    store_options(vllm_config, options)
+    hooked = HookedGroup(group, vllm_config, options)
+    hooked.require_hooked()
+    _HookedWorker(worker, hooked, options.timeout_s)
+    if options.fuse_norm or options.fuse_moe:
+        _fusion.install(vllm_config, options)
+    if group.rank_in_group == 0:
+        logger.info("%s", hooked.communicator.describe())
+
+
+def fitted_options(vllm_config: Any, options: EngineOptions) -> EngineOptions:
+    """The user's options, with those that the engine's own settings decide."""
+    changes = {}
+    if envs.VLLM_BATCH_INVARIANT:
+        changes["deterministic"] = True
+    # Sleep puts new pages behind the old addresses, and a peer's mapping would still show the old ones.
+    # Nothing else rules registration out: the ranks of a group get one batch, so they replay one graph.
+    if vllm_config.model_config.enable_sleep_mode or vllm_config.model_config.enable_cumem_allocator:
+        changes["register_graph_buffers"] = False
+    return options.model_copy(update=changes)
+
+
+class _HookedWorker:
+    def __init__(self, worker: Any, group: HookedGroup, timeout_s: float) -> None:
+        self._worker = worker
+        self._group = group
+        self._timeout_s = timeout_s
+        self._watchdog = Watchdog(group.communicator, logger)
+        self._guard = StepGuard(group.communicator, self._watchdog)
+        group.cleanups.callback(self._watchdog.stop)
+        group.cleanups.callback(self._guard.close)
+        self._publisher: Publisher | None = None
+        self._published: Step | None = None
+        self._relax_deadline()
+
+        around(worker, "determine_available_memory", self._profile_memory)
+        around(worker, "compile_or_warm_up_model", self._warm_up)
+        around(worker, "execute_model", self._execute_model)
+        around(worker, "sample_tokens", self._guard.sample_tokens)
+
+    def _relax_deadline(self) -> None:
+        self._group.communicator.set_timeout(max(self._timeout_s, WARM_UP_TIMEOUT_S))
+        self._serving = self._armed = False
+        self._first_step: Step | None = None
+
+    def _profile_memory(self, original: Callable[[], Any]) -> Any:
+        with self._group.throwaway_graphs():
+            return original()
+
+    def _warm_up(self, original: Callable[[], Any]) -> Any:
+        # Elastic expert parallelism drops its graphs and comes here again.
+        self._relax_deadline()
+        self._group.release_graphs()
+        result = original()
+        self._group.require_hooked()
+        self._guard.call_the_roll()
+        self._group.communicator.check()
+        self._serving = True
+        if self._publisher is None:
+            engine = self._worker.parallel_config.data_parallel_index
+            self._publisher = Publisher(self._new_stats, engine, self._worker.rank, logger)
+            self._group.cleanups.callback(self._publisher.stop)
+        return result
+
+    def _execute_model(self, original: Callable[..., Any], scheduler_output: Any) -> Any:
+        # What warm-up skipped is compiled in the first real step, so the deadline is armed only after that.
+        if not self._armed and self._first_step is not None and self._first_step.has_ended():
+            self._group.communicator.set_timeout(self._timeout_s)
+            self._armed = True
+        output = self._guard.execute_model(original, scheduler_output)
+        if self._serving and self._first_step is None and scheduler_output.total_num_scheduled_tokens:
+            self._first_step = self._guard.last_step
+        return output
+
+    def _new_stats(self) -> dict[str, Any] | None:
+        """Runs in the metrics thread, and leaves the device of an idle or sleeping worker alone."""
+        step = self._guard.last_step
+        if step is self._published and self._watchdog.failure is None:
+            return None
+        with self._group.quiet() as is_open:
+            if not is_open:
+                return None
+            if step.has_ended():
+                self._published = step
+            return self._group.communicator.stats()
