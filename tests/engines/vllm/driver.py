@@ -15,9 +15,9 @@ def main(job, result_file):
     from vllm import LLM, SamplingParams
 
     llm = LLM(**job["arguments"])
-    greedy = SamplingParams(max_tokens=job["new_tokens"], temperature=0, ignore_eos=True, detokenize=False)
 
-    def generate():
+    def generate(new_tokens=job["new_tokens"]):
+        greedy = SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True, detokenize=False)
         outputs = llm.generate(
             [{"prompt_token_ids": prompt} for prompt in job["prompts"]], greedy, use_tqdm=False
         )

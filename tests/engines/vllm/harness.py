@@ -144,6 +144,12 @@ def engine_arguments(model, *, tpfuse=(), mode="eager", **overrides):
 def environment(folder, **extra):
     """The variables for an engine whose compile caches live in `folder`."""
     shims = vllm_shims.environment("one_gpu" if ON_GPU else "cpu")
+    # What vLLM learns about a model's class costs it a process of its own, so all engines share that.
+    shared, link = ROOT / ".pytest_cache" / "vllm-modelinfos", folder / "vllm-cache" / "modelinfos"
+    if not link.is_symlink():
+        shared.mkdir(parents=True, exist_ok=True)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(shared)
     return {
         **os.environ,
         **shims,

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+
+from engine_plugin import Config
+from engine_plugin._files import read_yaml
+from engine_plugin.engines._options import EngineOptions, parse_options
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+
+
+@pytest.mark.parametrize("value", [None, False, "false", "False", 0])
+def test_off(value):
+    assert parse_options(value) is None
+
+
+@pytest.mark.parametrize("value", [True, "true", "TRUE", 1, {}])
+def test_on_with_the_defaults(value):
+    assert parse_options(value) == EngineOptions()
+
+
+def test_a_file_as_people_save_it_equals_an_object(tmp_path):
+    file = tmp_path / "options.yaml"
+    file.write_bytes(b'\xef\xbb\xbf# ours\r\nworkspace_bytes: 64 mib\r\nfuse_moe: "false"\r\n')
+    options = parse_options(str(file))
+    assert options == parse_options({"workspace_bytes": 64 << 20, "fuse_moe": False})
+    assert options.communicator_config() == Config(workspace_bytes=64 << 20)
+    assert parse_options(options.model_dump(mode="json")) == options
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"fuse": True}, "unknown key 'fuse'; the keys are .*fuse_norm"),
+        ({"on_incompatible": "ignore"}, "on_incompatible: .*'error' or 'stock'"),
+        ({"timeout_s": 0}, "timeout_s: .*greater than 0"),
+        ([True], "expected true, false, an object or the path of a file"),
+        ("ture", "ture: .*No such file"),
+    ],
+)
+def test_a_wrong_value_names_what_is_allowed(value, message):
+    with pytest.raises(ValueError, match=message):
+        parse_options(value)
+
+
+@pytest.mark.parametrize("name", ["vllm.yaml", "vllm_deterministic.yaml"])
+def test_the_example_configs_turn_the_plugin_on(name):
+    assert parse_options(read_yaml(CONFIGS / name)["additional-config"]["tpfuse"]) is not None

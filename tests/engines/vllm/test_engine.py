@@ -1,0 +1,202 @@
+"""Real vLLM with the plugin on: transformers' tokens, through our kernels, or no tokens at all."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from engine_plugin import __version__
+from engine_plugin.engines.vllm import worker_stats
+from tests.engines.vllm import harness
+
+pytestmark = pytest.mark.engine
+
+USUAL_MODE = "graphs" if harness.ON_GPU else "eager"
+CALLS_A_STEP = 2 * harness.SMALL["num_hidden_layers"] + 2  # with the embedding's, and the roll call
+NO_FUSION = {"fuse_norm": False, "fuse_moe": False}
+TIMEOUT_S = 5
+
+
+def calls_by_our_kernels(stats):
+    return sum(counts["calls"] for name, counts in stats["strategies"].items() if name != "backend")
+
+
+def assert_served_by_our_kernels(run, workers=2, calls_a_step=CALLS_A_STEP):
+    assert len(run.stats) == workers
+    for before, after in zip(run.stats_at_start, run.stats, strict=True):
+        assert calls_by_our_kernels(after) - calls_by_our_kernels(before) >= harness.NEW_TOKENS * calls_a_step
+        assert after["fallbacks"] == {}
+
+
+def assert_replayed(run):
+    """Python made fewer calls than the device counted, so the rest came from graphs."""
+    before, after = run.stats_at_start[0], run.stats[0]
+    host_calls = sum(after["operations"].values()) - sum(before["operations"].values())
+    assert host_calls < calls_by_our_kernels(after) - calls_by_our_kernels(before)
+
+
+def metric(server, name, **labels):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    return [sample for sample in samples if labels.items() <= sample.labels.items()]
+
+
+def metered_calls(server, **labels):
+    samples = metric(server, "tpfuse_calls_total", **labels)
+    return sum(sample.value for sample in samples if sample.labels["strategy"] != "backend")
+
+
+def served_tokens(server, model, **headers):
+    server.http.headers.update(headers)
+    return [
+        server.complete(prompt).raise_for_status().json()["choices"][0]["token_ids"]
+        for prompt in model.prompts
+    ]
+
+
+def test_server_reports_its_calls_and_fails_on_a_stalled_rank(llama, tmp_path):
+    with harness.serve(llama, tmp_path, mode=USUAL_MODE, tpfuse={"timeout_s": TIMEOUT_S}) as server:
+        (info,) = harness.wait_until(lambda: metric(server, "tpfuse_info", rank="1"), "the first metrics")
+        assert info.labels["version"] == __version__
+        assert (
+            len(re.findall(rf"INFO.*tpfuse.*{info.labels['transport']}.*{info.labels['plan']}", server.log))
+            == 1
+        )
+        at_start = metered_calls(server, rank="1")
+
+        assert served_tokens(server, llama) == llama.tokens
+        expected = at_start + len(llama.prompts) * harness.NEW_TOKENS * CALLS_A_STEP
+        harness.wait_until(lambda: metered_calls(server, rank="1") >= expected, "the metrics to catch up")
+        assert sum(sample.value for sample in metric(server, "tpfuse_bytes_total")) > 0
+        assert [sample.value for sample in metric(server, "tpfuse_timeouts_total")] == [0, 0]
+
+        harness.wait_for_other_engines()
+        os.kill(int(re.search(r"Worker_TP1 pid=(\d+)", server.log)[1]), signal.SIGSTOP)
+        answer = server.complete(llama.prompts[0])
+        assert answer.is_server_error
+        assert "token_ids" not in answer.text
+        assert re.search(f"rank 0 waited {TIMEOUT_S} s for rank 1 .*; stopping this worker", server.log)
+        assert not server.healthy()
+
+
+def _be_late_once(worker, rank, call, seconds):
+    """Delay one rank before one of its coming allreduces."""
+    from vllm.distributed import get_tp_group
+
+    stock = get_tp_group().device_communicator
+    all_reduce, calls = stock.all_reduce, iter(range(1 << 30))
+
+    def late_all_reduce(x):
+        if next(calls) == call and worker.rank == rank:
+            time.sleep(seconds)
+        return all_reduce(x)
+
+    stock.all_reduce = late_all_reduce
+
+
+def _first_token_after_a_failure(llm, last_call):
+    """Rank 1 gives up on rank 0 in the step's last call. Rank 0 then finds its data, and sees no error."""
+    from vllm import SamplingParams
+
+    llm.collective_rpc(_be_late_once, args=(0, last_call, TIMEOUT_S + 1))
+    try:
+        (output,) = llm.generate({"prompt_token_ids": [3, 4]}, SamplingParams(max_tokens=1, detokenize=False))
+    except RuntimeError:
+        return None
+    return list(output.outputs[0].token_ids)
+
+
+def _suspend_and_resume(worker):
+    from vllm.distributed import get_tp_group
+
+    stock = get_tp_group().device_communicator
+    stock.checkpoint_prepare()
+    stock.checkpoint_prepare()
+    stock.checkpoint_restore()
+    stock.checkpoint_restore()
+
+
+def _checkpoint_then_fail(llm, generate):
+    llm.collective_rpc(_suspend_and_resume)
+    if harness.ON_GPU:  # Python cannot delay a call inside a graph
+        return {"restored": generate(2), "after_failure": None}
+    # The first step after a warm-up may be slower on one rank than `timeout_s`.
+    llm.collective_rpc("compile_or_warm_up_model")
+    llm.collective_rpc(_be_late_once, args=(1, 0, TIMEOUT_S + 1))
+    return {"restored": generate(2), "after_failure": _first_token_after_a_failure(llm, CALLS_A_STEP - 2)}
+
+
+def test_moe_model_survives_a_checkpoint_and_hides_a_peers_failure(qwen3_moe, tmp_path):
+    options = {} if harness.ON_GPU else {"timeout_s": TIMEOUT_S, **NO_FUSION}
+    run = harness.generate(qwen3_moe, tmp_path, mode=USUAL_MODE, tpfuse=options, then=_checkpoint_then_fail)
+    assert run.tokens == qwen3_moe.tokens
+    assert_served_by_our_kernels(run)
+    assert run.extra == {"restored": [tokens[:2] for tokens in qwen3_moe.tokens], "after_failure": None}
+    if harness.ON_GPU:
+        assert_replayed(run)
+    else:
+        assert re.search(r"Worker_TP1 .*CollectiveTimeout.*; stopping this worker", run.log)
+
+
+def _fail_in_the_first_stage(llm, generate):
+    return _first_token_after_a_failure(llm, last_call=2)
+
+
+def test_pipeline_stages_each_have_a_communicator_and_share_a_failure(llama, tmp_path):
+    options, then = ({}, None) if harness.ON_GPU else ({"timeout_s": TIMEOUT_S}, _fail_in_the_first_stage)
+    run = harness.generate(
+        llama, tmp_path, mode=USUAL_MODE, tpfuse=options, pipeline_parallel_size=2, then=then
+    )
+    assert run.tokens == llama.tokens
+    assert_served_by_our_kernels(run, workers=4, calls_a_step=3)
+    if then:
+        assert run.extra is None
+        assert re.search(r"PP0_TP1 .*CollectiveTimeout.*; stopping this worker", run.log)
+
+
+@pytest.mark.gpu
+def test_graphs_without_fusion(llama, tmp_path):
+    run = harness.generate(llama, tmp_path, mode="graphs", tpfuse=NO_FUSION)
+    assert run.tokens == llama.tokens
+    assert_served_by_our_kernels(run)
+    assert list(run.stats[0]["operations"]) == ["all_reduce"]
+    if harness.ON_GPU:
+        assert_replayed(run)
+
+
+@pytest.mark.gpu
+def test_data_parallel_engines_each_report_their_calls(llama, tmp_path):
+    with harness.serve(llama, tmp_path, data_parallel_size=2) as server:
+        for engine in "01":
+            assert served_tokens(server, llama, **{"X-data-parallel-rank": engine}) == llama.tokens
+        expected = len(llama.prompts) * harness.NEW_TOKENS * CALLS_A_STEP
+        harness.wait_until(
+            lambda: min(metered_calls(server, engine=engine, rank="0") for engine in "01") >= expected,
+            "both engines' metrics",
+        )
+
+
+def _sleep_and_wake(llm, generate):
+    rounds = []
+    for _ in range(2):
+        llm.sleep(level=1)
+        llm.wake_up(tags=["weights"])
+        llm.wake_up(tags=["kv_cache"])
+        rounds.append(generate())
+    return {"tokens": rounds, "stats": llm.collective_rpc(worker_stats)}
+
+
+@pytest.mark.gpu
+def test_tuned_engine_sleeps_and_wakes(llama, tmp_path):
+    sleep = {"enable_sleep_mode": True, "enable_nccl_comm_suspend": True}
+    run = harness.generate(
+        llama, tmp_path, mode="graphs", tpfuse={"tune": True}, then=_sleep_and_wake, **sleep
+    )
+    assert run.tokens == llama.tokens
+    assert run.extra["tokens"] == [llama.tokens] * 2
+    for before, after in zip(run.stats, run.extra["stats"], strict=True):
+        assert calls_by_our_kernels(after) > calls_by_our_kernels(before)
+        assert after["graph_buffers"]["registered"] == 0

@@ -1,0 +1,191 @@
+"""What the plugin does to vLLM before there is a model. No engine starts, but the classes are vLLM's own."""
+
+import concurrent.futures
+import logging
+import logging.handlers
+import multiprocessing
+import os
+import sys
+import types
+from unittest import mock
+
+import pytest
+
+from engine_plugin import __version__
+from tests.engines.vllm import harness
+
+pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(scope="module")
+def in_vllm(tmp_path_factory):
+    """Calls a function in one process that has loaded vLLM's plugins, and keeps vLLM out of this one."""
+    with mock.patch.dict(os.environ, harness.environment(tmp_path_factory.mktemp("start-up"))):
+        pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        before_plugins = pool.submit(_load_plugins).result()
+
+    def call(function, *args):
+        return pool.submit(function, *args).result()
+
+    call.before_plugins = before_plugins
+    with pool:
+        yield call
+
+
+def _load_plugins():
+    sys.path[:0] = os.environ["PYTHONPATH"].split(os.pathsep)
+    from vllm.platforms import current_platform
+    from vllm.plugins import load_general_plugins
+
+    from engine_plugin.engines.vllm import register
+
+    stock = {"key": _cache_key(), "communicator": current_platform.get_device_communicator_cls()}
+    modules = set(sys.modules)
+    register()
+    stock["imported"] = sorted(set(sys.modules) - modules)
+    load_general_plugins()
+    return stock
+
+
+def _config(value=None):
+    from vllm.config import VllmConfig
+
+    return VllmConfig(additional_config={} if value is None else {"tpfuse": value})
+
+
+def _cache_key(value=None):
+    from vllm.config.utils import hash_factors
+
+    return hash_factors(_config(value).compile_factors())
+
+
+def _logged(function, *args):
+    handler = logging.handlers.BufferingHandler(100)
+    logging.getLogger("vllm.tpfuse").addHandler(handler)
+    return function(*args), [record.getMessage() for record in handler.buffer]
+
+
+def _register_again_and_look():
+    from vllm.platforms import current_platform
+
+    from engine_plugin.engines.vllm import register
+
+    register()
+    return current_platform.get_device_communicator_cls(), _start_worker(None), _start_worker(False)
+
+
+def _start_worker(value, change=lambda config: None):
+    """Take vLLM's wrapper through the two hooked steps, around a worker that does nothing."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    from engine_plugin.engines.vllm import register
+
+    register()
+    wrapper = WorkerWrapperBase()
+    wrapper.vllm_config = _config(value)
+    wrapper.worker = types.SimpleNamespace(init_device=lambda: None, initialize_from_config=lambda _: None)
+    wrapper.init_device()
+    wrapper.initialize_from_config([None])
+    return wrapper.vllm_config.additional_config
+
+
+def test_off_changes_nothing(in_vllm):
+    stock = in_vllm.before_plugins
+    assert all(name.startswith("engine_plugin.") for name in stock["imported"])
+    assert not any(name.startswith("engine_plugin.kernels") for name in stock["imported"])
+    assert in_vllm(_register_again_and_look) == (stock["communicator"], {}, {"tpfuse": False})
+
+
+def _cache_key_of_another_version():
+    with mock.patch("engine_plugin.engines.vllm._state.__version__", "99"):
+        return _cache_key(True)
+
+
+def test_options_and_version_reach_the_compile_cache_key(in_vllm, tmp_path):
+    file = tmp_path / "options.yaml"
+    file.write_text("fuse_norm: false")
+    unfused = in_vllm(_cache_key, {"fuse_norm": False})
+    assert in_vllm(_cache_key, str(file)) == unfused
+    assert in_vllm(_cache_key, "true") == in_vllm(_cache_key, True) == in_vllm(_cache_key, {})
+    assert (
+        len({unfused, in_vllm(_cache_key), in_vllm(_cache_key, True), in_vllm(_cache_key_of_another_version)})
+        == 4
+    )
+
+
+def _config_error(value):
+    with pytest.raises(ValueError) as caught:
+        _config(value)
+    return str(caught.value)
+
+
+def test_a_wrong_option_stops_the_config(in_vllm):
+    assert "unknown key 'timeout'; the keys are timeout_s, " in in_vllm(_config_error, {"timeout": 5})
+
+
+def _warnings_for_version(version):
+    from vllm.config import VllmConfig
+
+    with mock.patch("vllm.__version__", version):
+        return _logged(lambda: VllmConfig(additional_config=_config(True).additional_config))[1]
+
+
+def test_an_untested_version_gets_one_warning(in_vllm):
+    assert in_vllm(_warnings_for_version, "0.35.0+cu129") == []
+    assert in_vllm(_warnings_for_version, "0.36.1") == [
+        f"tpfuse {__version__} is tested with vLLM 0.35.0, not with 0.36.1"
+    ]
+
+
+def _check_seams():
+    from engine_plugin.engines.vllm._seams import check_seams
+
+    return check_seams()
+
+
+def test_the_installed_vllm_has_every_seam(in_vllm):
+    assert in_vllm(_check_seams) == []
+
+
+def _start_with_a_moved_seam(value):
+    from vllm.distributed.parallel_state import GroupCoordinator
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(GroupCoordinator, "graph_capture")
+        return _logged(_start_worker, value)
+
+
+def test_a_moved_seam_is_refused_or_leaves_vllm_stock(in_vllm):
+    with pytest.raises(RuntimeError, match=r"GroupCoordinator\.graph_capture is missing.*on_incompatible"):
+        in_vllm(_start_with_a_moved_seam, True)
+    additional_config, (warning,) = in_vllm(_start_with_a_moved_seam, {"on_incompatible": "stock"})
+    assert additional_config == {}
+    assert "graph_capture is missing" in warning and "Running without tpfuse" in warning
+
+
+def _start_with_our_hook_replaced():
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    _config(True)
+    with mock.patch.object(WorkerWrapperBase, "init_device", lambda self: self.worker.init_device()):
+        _start_worker(True)
+
+
+def test_a_hook_that_another_plugin_replaced_stops_start_up(in_vllm):
+    with pytest.raises(RuntimeError, match="init_device did not run"):
+        in_vllm(_start_with_our_hook_replaced)
+
+
+def _fitted(batch_invariant, sleep):
+    from engine_plugin.engines._options import EngineOptions
+    from engine_plugin.engines.vllm._worker import fitted_options
+
+    model = types.SimpleNamespace(enable_sleep_mode=sleep, enable_cumem_allocator=False)
+    with mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int(batch_invariant))):
+        options = fitted_options(types.SimpleNamespace(model_config=model), EngineOptions())
+    return options.deterministic, options.register_graph_buffers
+
+
+def test_the_engines_settings_decide_two_options(in_vllm):
+    assert in_vllm(_fitted, False, False) == (False, True)
+    assert in_vllm(_fitted, True, True) == (True, False)
