@@ -1,0 +1,45 @@
+"""Install vLLM's official wheel into the environment of the Python that runs this.
+
+With a GPU this is a plain `pip install`. Without one, it leaves out the dependencies that only a GPU needs,
+several gigabytes of them; tools/vllm_shims then runs vLLM on the CPU.
+"""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+import sys
+
+VLLM = "vllm==0.35.0"
+
+# The versions that the CPU shim is tested with. vLLM's pin of torch is for its compiled operators.
+TORCH = "torch==2.13.0"
+TRITON = "triton==3.6.0"
+
+NOT_FOR_A_CPU = re.compile(
+    r"torch|flashinfer|nvidia-|pynvvideocodec|tilelang|fastsafetensors|instanttensor|quack-|tokenspeed-|humming-",
+    re.IGNORECASE,
+)
+
+
+def pip_install(*arguments: str) -> None:
+    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *arguments], check=True)
+
+
+def has_gpu() -> bool:
+    smi = shutil.which("nvidia-smi")
+    return smi is not None and subprocess.run([smi, "--list-gpus"], capture_output=True).returncode == 0
+
+
+def main() -> None:
+    if has_gpu():
+        pip_install(VLLM)
+        return
+    pip_install("--no-deps", VLLM)
+    wanted = [line for line in importlib.metadata.requires("vllm") or () if not NOT_FOR_A_CPU.match(line)]
+    pip_install("--no-warn-conflicts", TORCH, *(line for line in wanted if "extra ==" not in line))
+    pip_install("--no-deps", TRITON)
+
+
+if __name__ == "__main__":
+    main()
