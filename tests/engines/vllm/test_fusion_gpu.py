@@ -40,7 +40,7 @@ def test_engine_runs_fused_kernels_at_every_layer(name, tmp_path):
         mode="graphs",
         # Untuned, so that no size goes to NCCL.
         tpfuse={"tune": False},
-        compilation_config=engine.with_users_pass(tmp_path),
+        compilation_config={"cudagraph_capture_sizes": [1, 2, 4, 8], **engine.with_users_pass(tmp_path)},
         then=engine.profile,
         **arguments,
     )

@@ -182,3 +182,7 @@ def test_moe_layer_that_cannot_hand_over_says_why(seen, name, reason, operations
         assert reason in layer["log"]
         assert layer["operations"] == operations
         assert layer["error"] < TIES
+
+
+def test_expert_parallel_index_kernel_compiles_for_a_gpu(seen):
+    assert all(cubin_bytes > 0 for cubin_bytes in seen("index_kernel"))

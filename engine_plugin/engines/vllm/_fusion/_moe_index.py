@@ -4,8 +4,6 @@ vLLM builds it anew at every call, with one kernel, or five under expert paralle
 launches than the hand-over saves. Here it takes none, or one.
 """
 
-from typing import Any
-
 import torch
 from vllm.triton_utils import tl, triton
 
@@ -37,7 +35,9 @@ def _count_to(end: int, device: torch.device) -> torch.Tensor:
 
 
 @triton.jit(do_not_specialize=["routes"])  # type: ignore[untyped-decorator]
-def _local_routes(expert_ids: Any, expert_map: Any, index: Any, routes: Any, block: tl.constexpr) -> None:
+def _local_routes(
+    expert_ids: tl.tensor, expert_map: tl.tensor, index: tl.tensor, routes: tl.tensor, block: tl.constexpr
+) -> None:
     route = tl.program_id(0) * block + tl.arange(0, block)
     # The router marks a padding token with expert -1.
     expert = tl.load(expert_ids + route, mask=route < routes, other=-1)

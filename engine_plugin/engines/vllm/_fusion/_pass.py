@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node, map_arg
 from vllm.compilation.passes.inductor_pass import InductorPass
@@ -157,7 +156,8 @@ def _call(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -
 def _trace(node: Node) -> None:
     """Record what tracing would have: the passes after ours and Inductor read it."""
     args, kwargs = map_arg((node.args, node.kwargs), value)
-    with detect_fake_mode(args):  # type: ignore[union-attr]
+    first: Any = args[0]
+    with (first[0] if node.target is operator.getitem else first).fake_mode:
         node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
     # Without this, Inductor is free to give a custom op its inputs with other strides.
     node.meta["eager_input_vals"] = args, kwargs

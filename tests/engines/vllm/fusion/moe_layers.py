@@ -5,12 +5,17 @@ import itertools
 from unittest import mock
 
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import JITFunction
 from vllm.distributed import get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner, RoutedScaleMode
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
 from engine_plugin.engines.vllm._fusion._hooks import adopt
+from engine_plugin.engines.vllm._fusion._moe_index import _local_routes
 from engine_plugin.engines.vllm._state import logger
 from tests.engines.vllm.fusion.graphs import HIDDEN, TOKEN, compiled, difference, fp8, norm_layer
 from tests.engines.vllm.fusion.helpers import counted
@@ -75,7 +80,7 @@ def in_chunks(layer):
     layer.moe_config.limit_deferred_moe_finalize(TOKENS - 1)
 
 
-def check_layer(config, *, change=None, late=False, tail=None, **options):
+def check_layer(config, *, change=None, late=False, tail=None, generate_code=False, **options):
     """`change(layer)` is the model's doing, before the plugin adopts the layer or, if `late`, after."""
     layer = build(config, **options)
     x, residual, logits = (
@@ -103,7 +108,7 @@ def check_layer(config, *, change=None, late=False, tail=None, **options):
             expected = run(model)
         if not late:
             adopt(layer)
-    function, users_pass = compiled(config, model) if tail else (model, None)
+    function, users_pass = compiled(config, model, generate_code) if tail else (model, None)
     with mock.patch.object(
         TritonExperts, "moe_sum", autospec=True, side_effect=TritonExperts.moe_sum
     ) as sums:
@@ -138,6 +143,19 @@ def then_replicated_expert():
     return tail
 
 
+def compile_index_kernel(config):
+    """Triton's interpreter accepts code that its compiler refuses."""
+    types = {
+        "expert_ids": "*i64",
+        "expert_map": "*i32",
+        "index": "*i32",
+        "routes": "i32",
+        "block": "constexpr",
+    }
+    source = ASTSource(JITFunction(_local_routes.fn), types, {"block": 1024})
+    return len(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"])
+
+
 SCALED = {"routed_scaling_factor": 2.5, "routed_scale_mode": RoutedScaleMode.OUTPUT}
 CASES = {
     "plain": {},
@@ -147,7 +165,7 @@ CASES = {
     "replicated_shared": {"tail": then_replicated_expert, "silent": True},
     "subclass": {"runner_cls": KeepsTheTail},
     "norm": {"tail": then_norm, "shared_experts": Constant(), "expert_parallel": True, **SCALED},
-    "quant": {"tail": then_quant},
+    "quant": {"tail": then_quant, "generate_code": True},
     "chunks": {"change": in_chunks, "shared_experts": Constant(), **SCALED},
     "late_hook": {"change": own_hook, "late": True},
     "own_hook": {"change": own_hook},
@@ -156,4 +174,5 @@ CASES = {
     "output_transform": {"routed_output_transform": torch.nn.Tanh()},
     "unreduced": {"reduce_results": False},
 }
-CHECKS = {f"moe/{name}": functools.partial(check_layer, **options) for name, options in CASES.items()}
+CHECKS = {"index_kernel": compile_index_kernel}
+CHECKS |= {f"moe/{name}": functools.partial(check_layer, **options) for name, options in CASES.items()}
