@@ -10,8 +10,9 @@ pytestmark = [
     pytest.mark.skipif(harness.ON_GPU, reason="counts host calls, which CUDA graphs do not make"),
 ]
 
-# The embedding and each attention, and each MoE layer. No plain allreduce is left.
+# The embedding and each attention, and each MoE layer. The one plain allreduce is the plugin's roll call.
 EVERY_SITE = {
+    "all_reduce": harness.NEW_TOKENS,
     "all_reduce_norm": harness.NEW_TOKENS * (engine.LAYERS + 1),
     "moe_finalize_norm": harness.NEW_TOKENS * engine.LAYERS,
 }

@@ -140,7 +140,7 @@ def add_norm(norm, x, residual):
 
 
 def embedding(norm, x, residual):
-    total = all_reduce(x)
+    total = all_reduce(x).view(x.dtype)  # as VocabParallelEmbedding ends
     return norm(total), total
 
 
