@@ -174,6 +174,7 @@ def test_adopted_layer_is_right_when_its_experts_finalize_after_all(seen, name, 
             {"all_reduce": 1},
         ),
         ("output_transform", "transforms the experts' input or output", {"all_reduce": 1}),
+        ("unsharded", "not sharded over the whole tensor-parallel group", {}),
         ("unreduced", "reduces their output itself", {}),
     ],
 )
@@ -186,3 +187,10 @@ def test_moe_layer_that_cannot_hand_over_says_why(seen, name, reason, operations
 
 def test_expert_parallel_index_kernel_compiles_for_a_gpu(seen):
     assert all(cubin_bytes > 0 for cubin_bytes in seen("index_kernel"))
+
+
+def test_helper_with_a_new_argument_is_refused(seen):
+    for message in seen("changed_helper"):
+        assert (
+            "it takes (hidden_states, residual, norm, scale), not (hidden_states, residual, norm)" in message
+        )

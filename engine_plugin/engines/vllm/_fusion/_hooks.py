@@ -3,10 +3,12 @@
 import collections
 import functools
 import importlib
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -60,7 +62,7 @@ def install(vllm_config: Any, options: EngineOptions) -> None:
 @functools.cache
 def _set_hooks() -> None:
     PostGradPassManager.configure = _with_our_pass(PostGradPassManager.configure)
-    MoERunner.forward = _moe.wrap_forward(MoERunner.forward)
+    MoERunner.forward = wrapped(MoERunner.forward, _moe.wrap_forward)
     loader.finalize_model_weights = _then_adopt(loader.finalize_model_weights)
     _replace("vllm.model_executor.layers.fused_moe.moe_output:route_major_moe_output", _moe.wrap_route_major)
     for name, weight_bias in (
@@ -82,11 +84,28 @@ def _replace(name: str, wrap: Wrap) -> None:
     """Wrap the function "module:name", there and in every module that has imported it by name."""
     home, _, attribute = name.partition(":")
     stock = getattr(importlib.import_module(home), attribute)
-    ours = wrap(stock)
+    ours = wrapped(stock, wrap)
     for module in list(sys.modules.values()):
-        names = getattr(module, "__dict__", {})
+        # Not `vars`, which would make a lazily imported module load.
+        names = object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
         if names.get(attribute) is stock:
             names[attribute] = ours
+
+
+def wrapped(stock: Callable[..., Any], wrap: Wrap) -> Any:
+    """`wrap(stock)`, unless `stock` has arguments that the wrapper does not know and so would drop."""
+    ours = wrap(stock)
+    known = list(inspect.signature(ours, follow_wrapped=False).parameters)
+    theirs = inspect.signature(stock).parameters
+    # Another plugin's wrapper may pass everything on.
+    passes_on = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in theirs.values())
+    if list(theirs) != known and not passes_on:
+        raise RuntimeError(
+            f"tpfuse cannot hook {stock.__qualname__}: it takes ({', '.join(theirs)}), "
+            f"not ({', '.join(known)}). "
+            'Set "fuse_norm" and "fuse_moe" to false to run without the fusions.'
+        )
+    return ours
 
 
 def _norm_communicator() -> Communicator | None:

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import sys
 
+import pytest
 import torch
 from vllm.distributed import tensor_model_parallel_all_reduce as all_reduce
 from vllm.model_executor.layers.fused_allreduce_gemma_rms_norm import fused_allreduce_gemma_rms_norm
@@ -11,7 +12,8 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.models.common.ops.fused_allreduce_rms_norm import fused_allreduce_rms_norm
 
-from engine_plugin.engines.vllm._fusion._hooks import adopt
+from engine_plugin.engines.vllm._fusion._helpers import wrap_norm
+from engine_plugin.engines.vllm._fusion._hooks import adopt, wrapped
 from engine_plugin.engines.vllm._state import tp_communicator
 from tests.engines.vllm.fusion.graphs import TENSOR, TOKEN, difference, fp4, fp8, inputs, norm_layer
 
@@ -50,7 +52,17 @@ def check_quant(key, scale, make, config):
     return {"operations": operations, "error": max(errors)}
 
 
+def changed_helper(config):
+    def helper(hidden_states, residual, norm, scale):
+        raise AssertionError("never called")
+
+    with pytest.raises(RuntimeError) as refusal:
+        wrapped(helper, functools.partial(wrap_norm, lookup=tp_communicator, weight_bias=0.0))
+    return str(refusal.value)
+
+
 CHECKS = {
+    "changed_helper": changed_helper,
     "helper/norm": check_norm,
     "helper/no_residual": functools.partial(check_norm, with_residual=False),
     "helper/gemma": functools.partial(check_norm, kind=GemmaRMSNorm),

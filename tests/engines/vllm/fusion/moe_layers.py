@@ -172,6 +172,7 @@ CASES = {
     "other_experts": {"change": other_experts, "tail": then_norm, "shared_experts": Constant()},
     "subclass_with_own_tail": {"runner_cls": ChangesTheTail},
     "output_transform": {"routed_output_transform": torch.nn.Tanh()},
+    "unsharded": {"tp_size": 1},
     "unreduced": {"reduce_results": False},
 }
 CHECKS = {"index_kernel": compile_index_kernel}
