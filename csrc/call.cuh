@@ -1,7 +1,7 @@
 // One call on a channel: its epoch, the header that the ranks compare, and the only loop that waits for a
 // peer.
 //
-// Epoch. Every thread reads `progress` once. When it ends, each block adds its share, and the shares add up
+// Epoch. Every thread reads `progress` once. Each block adds its share, and the shares add up
 // to one epoch. A block adds only after all its threads have read, so every read in call n gives epoch n,
 // whichever of the other blocks' shares it includes; that is why a cached load will do.
 //
@@ -10,6 +10,9 @@
 // ended: reads, clears and all. "Ended" is the stream's order between kernels, or the dependent-launch wait;
 // either makes a kernel's accesses performed before the next one's. Each header has one writer and is one
 // 64-bit word, and it guards no data, so relaxed order at system scope is enough.
+//
+// Headers and counting are the books. In the kernels for few tokens a block has an extra warp, the steward,
+// to keep them off the critical path; in the others the working threads keep them on the side.
 #pragma once
 
 #include <numeric.cuh>
@@ -18,15 +21,26 @@
 template <class S>
 class Call {
  public:
-  static constexpr int kNobody = -1;
-
   // Make it after starting the first tile's loads: the assembler waits for these at once.
-  DEVICE explicit Call(const Params& params)
+  DEVICE explicit Call(const Params& params, bool keeps_books = !S::kSteward)
       : params_(params),
         progress_(params.state->progress),
-        failed_(u32(params.state->failed)),
-        greeter_(ptx::block_index() == 0 && ptx::thread_index() < S::kWorld &&
-                 ptx::thread_index() != rank()) {}
+        failed_(params.state->failed),
+        ended_(params.state->ended),
+        keeps_books_(keeps_books) {}
+
+  // Also brings the parameters that locate these into the constant cache.
+  static DEVICE void warm(const Params& params) {
+    ptx::warm_l2(params.state);
+    ptx::warm_l2(&reinterpret_cast<const Control*>(params.own_workspace)->headers[0][params.rank]);
+  }
+
+  static DEVICE void run_steward(const Params& params) {
+    Call call(params, true);
+    call.greet(0);
+    call.check_in(ptx::block_index() / S::kTeam);
+    call.finish();
+  }
 
   DEVICE const Params& params() const { return params_; }
   DEVICE u32 rank() const { return params_.rank; }
@@ -40,63 +54,68 @@ class Call {
     return u32(sizeof(Control)) + (2 * kind + parity()) * params_.buffer_bytes;
   }
 
-  // Sends the header. An exchange calls this before its first wait, which is for row 0.
+  // Sends the header. An exchange calls this for each row, before it waits.
   DEVICE void greet(u32 row) const {
-    u64* slot = &control(ptx::thread_index() % kMaxRanks).headers[parity()][rank()];
-    ptx::store_system(slot, header(), greeter_ && row == 0 && !failed_);
+    if (!keeps_books_) return;
+    u64* slot = &control(greeted() % kMaxRanks).headers[parity()][rank()];
+    ptx::store_system(slot, header(), is_greeter() && row == 0 && !failed_);
   }
 
-  // Counts the call as started, once its first sends are on their way.
+  // Counts the block and the call. An exchange calls this for each row, once its sends are on their way.
   DEVICE void check_in(u32 row) {
-    if (is_clerk() && row == 0) started_ = ptx::fetch_increment(&params_.state->started);
+    if (row != ptx::block_index() / S::kTeam) return;
+    ptx::pass_counting_barrier(kAllThreads, keeps_books_ && ptx::thread_index() >= kAllThreads - kWarp);
+    if (!is_clerk()) return;
+    State& state = *params_.state;
+    ptx::add(&state.progress, ptx::block_index() ? 1 : (1u << kBlockBits) - (ptx::grid_blocks() - 1));
+    if (ptx::block_index() != 0) return;
+    started_ = ptx::fetch_increment(&state.started);
+    ptx::add(&state.calls[params_.strategy], params_.counted_bytes != 0);
+    ptx::add(&state.bytes[params_.strategy], params_.counted_bytes);
   }
 
-  // Repeats `poll`, which names a peer that is still missing or kNobody, until all have come or the call
-  // fails.
-  template <class Poll>
-  DEVICE void wait(Poll poll) {
+  // Repeats `poll` until it says that all has come, or the call fails. `missing` names a peer who has not.
+  template <class Poll, class Missing>
+  DEVICE void wait(Poll poll, Missing missing) {
     u64 since = 0;
     for (u32 polls = 1;; ++polls) {
-      const int missing = poll();
       // Riding along with the data's loads spares the header a round trip of its own.
-      if (greeter_) heard_ = header_from(ptx::thread_index());
-      if (missing == kNobody || failed_) return;
-      if (__builtin_expect(polls % kPollsPerCheck == 0, false)) check_on_peers(missing, since);
+      if (is_greeter()) heard_ = header_from(greeted());
+      if (poll() || failed_) return;
+      if (__builtin_expect(polls % kPollsPerCheck == 0, false)) check_on_peers(missing(), since);
       ptx::pause();
     }
   }
 
-  // A block barrier that also tells every thread if any has failed.
-  DEVICE void sync_block() { failed_ = ptx::sync_block_any(failed_); }
+  // A barrier of the working threads that also tells each if any has failed.
+  DEVICE void sync_block() { failed_ = ptx::sync_threads_any(S::kThreads, failed_); }
 
   DEVICE void finish() {
-    if (greeter_ && heard_ != header()) {
-      const u32 peer = ptx::thread_index();
-      wait([&] { return is_current(heard_) ? kNobody : int(peer); });
-      if (!failed_ && heard_ != header()) fail(Failure::kMismatch, peer, heard_);
+    if (is_greeter() && heard_ != header()) {
+      wait([&] { return is_current(heard_); }, [&] { return greeted(); });
+      if (!failed_ && heard_ != header()) fail(Failure::kMismatch, greeted(), heard_);
     }
-    ptx::sync_block();
-    State& state = *params_.state;
-    if (ptx::thread_index() == 0) {
-      ptx::add(&state.progress, ptx::block_index() ? 1 : (1u << kBlockBits) - (ptx::grid_blocks() - 1));
-    }
-    if (is_clerk()) {
-      if (started_ != epoch() % (1u << 31)) fail(Failure::kOverlap, rank(), 0);
-      if (params_.counted_bytes) {
-        ptx::add(&state.calls[params_.strategy], 1);
-        ptx::add(&state.bytes[params_.strategy], params_.counted_bytes);
-      }
+    if (is_clerk() && ptx::block_index() == 0) {
+      // With no other call under way, as many have ended and been counted as had started before this one.
+      if (started_ != ended_ || started_ != epoch() % kCountLimit) fail(Failure::kOverlap, rank(), 0);
+      ptx::store_device(&params_.state->ended, (ended_ + 1) % kCountLimit);
     }
   }
 
  private:
+  static constexpr u32 kAllThreads = S::kThreads + S::kSteward * kWarp;
   static constexpr u32 kBlockBits = 12;
+  static constexpr u32 kCountLimit = 1u << 31;
   static constexpr u32 kPollsPerCheck = 64;
   static constexpr u32 kEpochShift = 56;  // a peer is at most one call ahead, so eight bits of it are plenty
   static_assert(kMaxBlocks < 1u << kBlockBits);
 
-  // The last warp does the book-keeping, since the first has the headers.
-  static DEVICE bool is_clerk() { return ptx::block_index() == 0 && ptx::thread_index() == S::kThreads - 1; }
+  // The first lanes of one warp each trade headers with one peer. The block's last thread counts.
+  static DEVICE u32 greeted() { return ptx::thread_index() - S::kSteward * S::kThreads; }
+  DEVICE bool is_clerk() const { return keeps_books_ && ptx::thread_index() == kAllThreads - 1; }
+  DEVICE bool is_greeter() const {
+    return keeps_books_ && ptx::block_index() == 0 && greeted() < S::kWorld && greeted() != rank();
+  }
 
   DEVICE u32 parity() const { return u32(epoch()) & 1; }
   DEVICE u64 header() const { return params_.header | epoch() << kEpochShift; }
@@ -104,7 +123,7 @@ class Call {
   DEVICE bool is_current(u64 heard) const { return heard && (heard ^ header()) >> kEpochShift == 0; }
 
   DEVICE void check_on_peers(u32 missing, u64& since) {
-    if (ptx::load_system(&params_.state->failed)) {
+    if (ptx::load_device(&params_.state->failed)) {
       failed_ = true;
       return;
     }
@@ -128,7 +147,7 @@ class Call {
   DEVICE void fail(Failure failure, u32 peer, u64 peer_header) {
     failed_ = true;
     if (ptx::fetch_increment(&params_.state->reporters)) return;
-    ptx::store_system(&params_.state->failed, 1);
+    ptx::store_device(&params_.state->failed, 1);
     Status& status = *params_.status;
     ptx::store_system(&status.peer, peer);
     ptx::store_system(&status.epoch, epoch());
@@ -140,8 +159,9 @@ class Call {
 
   const Params& params_;
   const u64 progress_;
-  u32 failed_;          // not a bool, which would be converted, and so waited for, as soon as it is loaded
-  const bool greeter_;  // this thread trades headers with the rank of its own number
-  u32 started_ = 0;
+  u32 failed_;  // not a bool, which would be converted, and so waited for, as soon as it is loaded
+  const u32 ended_;
+  const bool keeps_books_;
   u64 heard_ = 0;
+  u32 started_ = 0;
 };

@@ -2,8 +2,15 @@
 // picks and shapes the stages, and the entry point that calls this.
 #pragma once
 
+#include <call.cuh>
 #include <sink.cuh>
 #include <source.cuh>
+
+DEVICE void await_turn() {
+  ptx::wait_for_earlier_kernels();
+  // The next kernel starts only once every block is here, so it cannot take the SMs that this one needs.
+  ptx::let_next_kernel_start();
+}
 
 template <class S, class Source, class Exchange>
 DEVICE void collective(const Params& params) {
@@ -13,11 +20,14 @@ DEVICE void collective(const Params& params) {
   Sink<S> sink(params);
   const Tile<S> tile(params);
   // A norm's weight is cold in every layer of a model. This also gets the first addresses worked out early.
+  if (S::kSteward && ptx::thread_index() >= S::kThreads) {
+    await_turn();
+    return Call<S>::run_steward(params);
+  }
   source.warm(tile);
   sink.warm(tile);
-  ptx::wait_for_earlier_kernels();
-  // The next kernel starts only once every block is here, so it cannot take the SMs that this one needs.
-  ptx::let_next_kernel_start();
+  if constexpr (S::kSteward) Call<S>::warm(params);
+  await_turn();
   exchange.run(source, sink, tile);
   sink.finish();
 }

@@ -32,9 +32,10 @@ struct E4m3 {
 #endif
   }
 
+  // Of a code with no sign.
   static DEVICE float value(u32 code) {
-    if ((code & 0x7f) == 0x7f) return ptx::float_of(~0u);
-    return ptx::float_of((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f;
+    if (code == 0x7f) return ptx::float_of(~0u);
+    return ptx::float_of(code << 20) * 0x1p120f;
   }
 };
 

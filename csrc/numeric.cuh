@@ -34,6 +34,7 @@ struct Bf16 {
   static DEVICE u32 word(const float* values, u32 w) {
     return ptx::to_bf16_pair(values[2 * w], values[2 * w + 1]);
   }
+  static DEVICE u32 add(u32 a, u32 b) { return ptx::add_bf16_pairs(a, b); }
 };
 
 struct Fp16 {
@@ -44,12 +45,14 @@ struct Fp16 {
   static DEVICE u32 word(const float* values, u32 w) {
     return ptx::to_fp16_pair(values[2 * w], values[2 * w + 1]);
   }
+  static DEVICE u32 add(u32 a, u32 b) { return ptx::add_fp16_pairs(a, b); }
 };
 
 struct Fp32 {
   using Bits = u32;
   static DEVICE float get(const u32* words, u32 i) { return ptx::float_of(words[i]); }
   static DEVICE u32 word(const float* values, u32 w) { return ptx::bits_of(values[w]); }
+  static DEVICE u32 add(u32 a, u32 b) { return ptx::bits_of(ptx::float_of(a) + ptx::float_of(b)); }
 };
 
 template <class Dtype>
@@ -75,6 +78,12 @@ DEVICE Pack round_to(const Values<Dtype>& values) {
 // round(parts[0] + parts[1] + ...), added in that order. Starting from parts[0], not zero, keeps -0.0.
 template <class Dtype, u32 kCount>
 DEVICE Pack sum_in_order(const Pack* parts) {
+  if constexpr (kCount == 2) {
+    // fp32 has over twice the digits of either narrow dtype, so one sum rounded twice is one rounded once.
+    Pack sum;
+    UNROLL for (u32 w = 0; w < 4; ++w) sum.word[w] = Dtype::add(parts[0].word[w], parts[1].word[w]);
+    return sum;
+  }
   Values<Dtype> total = widen<Dtype>(parts[0]);
   UNROLL for (u32 part = 1; part < kCount; ++part) {
     UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) total[i] += Dtype::get(parts[part].word, i);

@@ -10,10 +10,11 @@ constexpr u32 kMaxStrategies = 8;
 // A rank's private device memory.
 struct alignas(16) State {
   u64 progress;  // the epoch, above a count of this call's finished blocks
-  u64 failed;    // sticky
+  u32 failed;    // sticky
+  u32 ended;     // calls that have ended, modulo 2^31
   u64 timeout_ns;
   u64 unused[13];  // every block reads the line above; the atomics below stay off it
-  u32 started;     // calls that have begun; differs from the epoch only if two overlap
+  u32 started;     // calls that have begun, modulo 2^31
   u32 reporters;   // threads that have failed; only the first reports
   u64 calls[kMaxStrategies];
   u64 bytes[kMaxStrategies];

@@ -25,10 +25,30 @@ namespace ptx {
 DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 grid_blocks() { return gridDim.x; }
-DEVICE void sync_block() { __syncthreads(); }
-DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote); }
 DEVICE u32 shuffle_xor(u32 value, u32 lanes) { return __shfl_xor_sync(~0u, value, lanes); }
 DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
+
+// A barrier of the block's first `threads` threads.
+DEVICE void sync_threads(u32 threads) { asm volatile("barrier.sync 0, %0;" ::"r"(threads) : "memory"); }
+
+DEVICE bool sync_threads_any(u32 threads, u32 vote) {
+  asm volatile(
+      "{ .reg .pred any; setp.ne.u32 any, %0, 0; barrier.red.or.pred any, 0, %1, any; selp.u32 %0, 1, 0, "
+      "any; }"
+      : "+r"(vote)
+      : "r"(threads)
+      : "memory");
+  return vote;
+}
+
+// A second barrier, at which a warp that does not wait only leaves word that it has passed.
+DEVICE void pass_counting_barrier(u32 threads, bool waits) {
+  if (waits) {
+    asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
+  } else {
+    asm volatile("barrier.arrive 1, %0;" ::"r"(threads) : "memory");
+  }
+}
 
 template <class T>
 DEVICE T& block_shared() {
@@ -52,6 +72,29 @@ DEVICE void let_next_kernel_start() {
 
 // Reads nothing, so it is safe before the wait: L2 is where earlier kernels' stores land.
 DEVICE void warm_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// For data that is read once: it should not push the workspace out of L2. Gives zeros unless `wanted`.
+DEVICE Pack load_once(const Pack* from, bool wanted) {
+  Pack pack = {};
+  asm volatile(IF(5) "ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(pack.word[0]), "+r"(pack.word[1]), "+r"(pack.word[2]), "+r"(pack.word[3])
+               : "l"(from), "r"(u32(wanted))
+               : "memory");
+  return pack;
+}
+
+// Has a value worked out here and kept, not put off until it is needed, on the critical path.
+template <class T>
+DEVICE T* settled(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+DEVICE u32 settled(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // Memory that a peer or the host also touches. A pack is atomic only word by word.
 
@@ -91,7 +134,17 @@ DEVICE void store_release(u64* to, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
-// Atomics, on this rank's private memory only: PCIe may have no remote ones.
+// This rank's private memory. Only here are there atomics: PCIe may have no remote ones.
+
+DEVICE u32 load_device(const u32* from) {
+  u32 value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+DEVICE void store_device(u32* to, u32 value) {
+  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
 
 DEVICE void add(u64* to, u64 amount) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(to), "l"(amount) : "memory");
@@ -112,16 +165,50 @@ DEVICE u64 nanoseconds() {
   return now;
 }
 
+DEVICE void idle_for(u32 cycles) {
+  u32 start, now;
+  asm volatile("mov.u32 %0, %%clock;" : "=r"(start));
+  do {
+    asm volatile("mov.u32 %0, %%clock;" : "=r"(now));
+  } while (now - start < cycles);
+}
+
 // A poll is a trip to L2, which is pause enough. The emulator switches threads here.
 DEVICE void pause() {}
 
 // Mailboxes between the blocks of a cluster (sm_90+). Unlike a cluster barrier with release order, they do
 // not wait for the thread's earlier global stores.
 
-DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+// Addresses in the cluster's shared memory: of an object of this block, and of its twin in another block.
+using SharedAddress = u32;
 
-DEVICE void mailbox_open(u64* mailbox) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mailbox)) : "memory");
+// The shuffle changes nothing, but the assembler cannot redo it, so the address is worked out here and
+// kept, instead of again on the critical path. The whole warp must call it.
+DEVICE SharedAddress kept(SharedAddress address) { return __shfl_sync(~0u, address, threadIdx.x); }
+
+DEVICE SharedAddress own_shared(const void* object) { return u32(__cvta_generic_to_shared(object)); }
+
+DEVICE SharedAddress shared_of(u32 block, const void* object) {
+  SharedAddress address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(own_shared(object)), "r"(block));
+  return address;
+}
+
+DEVICE Pack load_shared(SharedAddress from) {
+  Pack pack;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+               : "r"(from)
+               : "memory");
+  return pack;
+}
+
+DEVICE void store_shared(SharedAddress to, u32 value, bool wanted) {
+  asm volatile(IF(2) "st.shared.u32 [%0], %1; }" ::"r"(to), "r"(value), "r"(u32(wanted)) : "memory");
+}
+
+DEVICE void mailbox_open(SharedAddress mailbox) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(mailbox) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -129,33 +216,29 @@ DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// One thread says how many words complete this round.
-DEVICE void mailbox_expect(u64* mailbox, u32 words) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(mailbox)),
-               "r"(words * 4)
+// Says how many words complete the mailbox, which serves once.
+DEVICE void mailbox_expect(SharedAddress mailbox, u32 words) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(mailbox), "r"(words * 4)
                : "memory");
 }
 
-// Writes `value` to the cluster's `block`, at the place that `slot` has in this block.
-DEVICE void mailbox_send(u64* mailbox, u32 block, u32* slot, u32 value) {
+DEVICE void mailbox_send(SharedAddress mailbox, SharedAddress slot, u32 value, bool wanted) {
   asm volatile(
-      "{ .reg .u32 slot, mailbox;\n"
-      "  mapa.shared::cluster.u32 slot, %0, %2;\n"
-      "  mapa.shared::cluster.u32 mailbox, %1, %2;\n"
-      "  st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [slot], %3, [mailbox]; }" ::"r"(
-          shared_address(slot)),
-      "r"(shared_address(mailbox)), "r"(block), "r"(value)
+      IF(3) "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %2, [%1]; }" ::"r"(slot),
+      "r"(mailbox), "r"(value), "r"(u32(wanted))
       : "memory");
 }
 
-DEVICE bool mailbox_complete(u64* mailbox, u32 round) {
+DEVICE bool mailbox_complete(SharedAddress mailbox) {
   u32 complete;
+  // A full acquire would also empty L1, and all that is guarded here is shared memory.
   asm volatile(
       "{ .reg .pred complete;\n"
-      "  mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 complete, [%1], %2;\n"
+      "  mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 complete, [%1], 0;\n"
+      "  fence.acquire.sync_restrict::shared::cluster.cluster;\n"
       "  selp.u32 %0, 1, 0, complete; }"
       : "=r"(complete)
-      : "r"(shared_address(mailbox)), "r"(round & 1)
+      : "r"(mailbox)
       : "memory");
   return complete;
 }
@@ -170,8 +253,26 @@ DEVICE u32 minimum(u32 a, u32 b) {
 
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
-DEVICE float square_root(float value) { return __fsqrt_rn(value); }
+// The larger magnitude, or NaN if either is.
+DEVICE float larger_magnitude(float a, float b) {
+  asm("{ .reg .f32 a, b; abs.f32 a, %0; abs.f32 b, %1; max.NaN.f32 %0, a, b; }" : "+f"(a) : "f"(b));
+  return a;
+}
+
 DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// 1 / sqrt(value), with each of the two steps rounded. These are the Newton steps of sqrt.rn and rcp.rn,
+// behind one test of the range instead of one each.
+DEVICE float inverse_square_root(float value) {
+  float estimate, inverse;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
+  float root = value * estimate;
+  root = multiply_add(multiply_add(-root, root, value), 0.5f * estimate, root);
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(root));
+  inverse = multiply_add(inverse, multiply_add(-inverse, root, 1.0f), inverse);
+  if (__builtin_expect(value > 0x1p-100f && value < 0x1p100f, true)) return inverse;
+  return 1.0f / __fsqrt_rn(value);
+}
 
 DEVICE u32 to_bf16_pair(float first, float second) {
   u32 pair;
@@ -183,6 +284,16 @@ DEVICE u32 to_fp16_pair(float first, float second) {
   u32 pair;
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
+}
+
+DEVICE u32 add_bf16_pairs(u32 a, u32 b) {
+  asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(0x3f803f80));  // times one; sm_80 has no add
+  return a;
+}
+
+DEVICE u32 add_fp16_pairs(u32 a, u32 b) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
 }
 
 DEVICE float from_fp16(u16 bits) {

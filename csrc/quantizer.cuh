@@ -5,16 +5,23 @@
 #include <row_reducer.cuh>
 #include <tile.cuh>
 
-enum class Quant { kNone, kStaticFp8, kTokenFp8, kGroupFp8, kGroupFp8Ue8m0, kNvfp4 };
+enum class Quant { kNone, kStaticFp8, kTokenFp8, kGroupFp8, kGroupFp8Pow2, kNvfp4 };
+
+template <u32 N>
+DEVICE float amax(const float* values) {
+  if constexpr (N == 2) {
+    return ptx::larger_magnitude(values[0], values[1]);
+  } else {
+    return ptx::larger_magnitude(amax<N / 2>(values), amax<N / 2>(values + N / 2));
+  }
+}
 
 // The IEEE quotients, with one reciprocal for all. Two corrections by the exact remainder give the correctly
 // rounded result (Markstein) unless something overflows, which the guard excludes, or underflows, which
-// happens only far below the smallest code.
+// happens only far below the smallest code. `bound` is at least every value's magnitude.
 template <u32 N>
-DEVICE Array<float, N> divide(Array<float, N> values, float divisor) {
-  u32 largest = 0;
-  UNROLL for (u32 i = 0; i < N; ++i) largest = larger(largest, magnitude_bits(values[i]));
-  if (__builtin_expect(divisor > 0x1p-60f && divisor < 0x1p60f && largest < ptx::bits_of(0x1p60f), true)) {
+DEVICE Array<float, N> divide(Array<float, N> values, float divisor, float bound) {
+  if (__builtin_expect(divisor > 0x1p-60f && divisor < 0x1p60f && bound < 0x1p60f, true)) {
     const float reciprocal = 1.0f / divisor;
     UNROLL for (u32 i = 0; i < N; ++i) {
       float quotient = values[i] * reciprocal;
@@ -37,25 +44,32 @@ class Quantizer {
 
   DEVICE explicit Quantizer(const Params& params) : params_(params) {}
 
-  DEVICE void write(const Tile<S>& tile, const Packs<S>& norm, float given_scale,
-                    RowReducer<S>& reducer) const {
+  template <class Reducer>
+  DEVICE void write(const Tile<S>& tile, const Packs<S>& norm, float given_scale, Reducer& reducer) const {
+    Array<Values<Dtype>, S::kPacks> values;
+    Array<float, S::kPacks> largest;
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      values[v] = widen<Dtype>(norm[v]);
+      if constexpr (S::kQuant == Quant::kNvfp4) {
+        UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[v][i] *= given_scale;
+      }
+      largest[v] = tile.holds(v) ? amax<kLanes<Dtype>>(values[v].item) : 0.0f;
+    }
     float scale = given_scale;
     if constexpr (S::kQuant == Quant::kTokenFp8) {
-      u32 largest = 0;
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) largest = larger(largest, tile.holds(v) ? amax(norm[v]) : 0);
-      scale = fp8_scale(reducer.max(largest), 1.0f / (512 * E4m3::kLargest));
+      u32 of_thread = 0;
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_thread = larger(of_thread, ptx::bits_of(largest[v]));
+      scale = fp8_scale(reducer.max(of_thread), 1.0f / (512 * E4m3::kLargest));
       if (tile.column(0) == 0) static_cast<float*>(params_.scale_out)[scale_offset(tile, 0)] = scale;
     }
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-      Values<Dtype> values = widen<Dtype>(norm[v]);
       if constexpr (S::kQuant == Quant::kNvfp4) {
-        UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[i] *= given_scale;
-        store_codes<E2m1>(tile, v, divide(values, fp4_group_scale(tile, v, norm[v], given_scale)));
+        store_codes<E2m1>(tile, v, divide(values[v], fp4_group_scale(tile, v, largest[v]), largest[v]));
       } else {
-        if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Ue8m0) {
-          scale = fp8_group_scale(tile, v, norm[v]);
+        if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Pow2) {
+          scale = fp8_group_scale(tile, v, largest[v]);
         }
-        store_codes<E4m3>(tile, v, divide(values, scale));
+        store_codes<E4m3>(tile, v, divide(values[v], scale, largest[v]));
       }
     }
   }
@@ -80,15 +94,12 @@ class Quantizer {
   static constexpr u32 kTileRows = S::kScaleTileRows;  // 1 in the linear layout
   static constexpr u32 kFp4Groups = S::kHidden / 16, kFp4Words = ceil_div(kFp4Groups, 4);
 
-  static DEVICE u32 amax(const Pack& pack) {
-    u32 largest = 0;
-    UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) largest =
-        larger(largest, magnitude_bits(Dtype::get(pack.word, i)));
-    return largest;
+  static DEVICE float over(u32 amax_bits, float divisor) {
+    return divide<1>({{ptx::float_of(amax_bits)}}, divisor, ptx::float_of(amax_bits))[0];
   }
 
   static DEVICE float fp8_scale(u32 amax_bits, float smallest) {
-    return larger(divide<1>({{ptx::float_of(amax_bits)}}, E4m3::kLargest)[0], smallest);
+    return larger(over(amax_bits, E4m3::kLargest), smallest);
   }
 
   DEVICE u64 scale_offset(const Tile<S>& tile, u32 column) const {
@@ -106,26 +117,28 @@ class Quantizer {
     }
   }
 
-  DEVICE float fp8_group_scale(const Tile<S>& tile, u32 v, const Pack& pack) const {
+  DEVICE float fp8_group_scale(const Tile<S>& tile, u32 v, float largest) const {
     constexpr u32 kGroupPacks = 128 / kLanes<Dtype>;
-    const float scale = fp8_scale(reduce_lanes<kGroupPacks>(amax(pack), Max{}), 1e-10f);
+    float scale = fp8_scale(reduce_lanes<kGroupPacks>(ptx::bits_of(largest), Max{}), 1e-10f);
+    const u32 exponent = smaller((magnitude_bits(scale) + 0x7fffffu) >> 23, 255u);
+    if constexpr (S::kQuant == Quant::kGroupFp8Pow2) scale = ptx::float_of(exponent << 23);
     const u32 group = tile.column(v) / kGroupPacks;
-    const bool writes = tile.holds(v) && tile.column(v) % kGroupPacks == 0;
-    if constexpr (S::kQuant == Quant::kGroupFp8Ue8m0) {
-      const u32 exponent = smaller((magnitude_bits(scale) + 0x7fffffu) >> 23, 255u);
-      u32* word = static_cast<u32*>(params_.scale_out) + scale_offset(tile, group / 4);
-      if (writes) store_scale_byte<S::kHidden / 128>(word, group, exponent);
-      return ptx::float_of(exponent << 23);
-    } else {
-      if (writes) static_cast<float*>(params_.scale_out)[scale_offset(tile, group)] = scale;
-      return scale;
+    if (tile.holds(v) && tile.column(v) % kGroupPacks == 0) {
+      if constexpr (S::kPackedScales) {
+        store_scale_byte<S::kHidden / 128>(
+            static_cast<u32*>(params_.scale_out) + scale_offset(tile, group / 4), group, exponent);
+      } else {
+        static_cast<float*>(params_.scale_out)[scale_offset(tile, group)] = scale;
+      }
     }
+    return scale;
   }
 
-  DEVICE float fp4_group_scale(const Tile<S>& tile, u32 v, const Pack& pack, float global_scale) const {
+  // `largest` already includes the global scale.
+  DEVICE float fp4_group_scale(const Tile<S>& tile, u32 v, float largest) const {
     constexpr u32 kGroupPacks = 16 / kLanes<Dtype>;
-    const float largest = ptx::float_of(reduce_lanes<kGroupPacks>(amax(pack), Max{}));
-    const u32 code = E4m3::pair(divide<1>({{global_scale * largest}}, E2m1::kLargest)[0], 0.0f);
+    const u32 code =
+        E4m3::pair(over(reduce_lanes<kGroupPacks>(ptx::bits_of(largest), Max{}), E2m1::kLargest), 0.0f);
     const u32 group = tile.column(v) / kGroupPacks, token = tile.token();
     if (tile.holds(v) && tile.column(v) % kGroupPacks == 0) {
       if constexpr (kTileRows == 1) {
@@ -137,7 +150,7 @@ class Quantizer {
       }
     }
     // A group too small for any scale becomes zeros.
-    return code & 0x7f ? E4m3::value(code) : ptx::float_of(0x7f800000u);
+    return code ? E4m3::value(code) : ptx::float_of(0x7f800000u);
   }
 
   template <class Format>

@@ -4,9 +4,10 @@
 // are each a whole subtree, and padding with zeros changes nothing. So a row's bits depend on neither the
 // batch nor the strategy.
 //
-// Warps trade their results through shared memory, in two sets of slots used in turn: a warp can start
-// round r+2 only when every warp has contributed to r+1, and so has read r. These waits need no deadline,
-// since they are for threads of this rank, whose own waits all have one.
+// Warps trade their results through shared memory. A block uses two sets of slots in turn: a warp can start
+// round r+2 only when every warp has contributed to r+1, and so has read r. A cluster serves one row, and
+// has slots and a mailbox for each of that row's rounds. These waits need no deadline, since they are for
+// threads of this rank, whose own waits all have one.
 #pragma once
 
 #include <numeric.cuh>
@@ -32,65 +33,89 @@ DEVICE u32 reduce_pairwise(const u32* leaves, Op op) {
 // Over each aligned group of kCount lanes. The whole warp must call it.
 template <u32 kCount, class Op>
 DEVICE u32 reduce_lanes(u32 value, Op op) {
-  UNROLL for (u32 distance = 1; distance < kCount; distance *= 2) value =
-      op(value, ptx::shuffle_xor(value, distance));
+  UNROLL for (u32 distance = 1; distance < kCount; distance *= 2) {
+    value = op(value, ptx::shuffle_xor(value, distance));
+  }
   return value;
 }
 
-template <class S>
+template <class S, u32 kRounds>  // reductions a row
 class RowReducer {
  public:
   // Touches only shared memory, so it may run before the dependent-launch wait.
-  DEVICE RowReducer() {
-    if constexpr (S::kCluster) {
-      if (ptx::thread_index() == 0) {
-        UNROLL for (u64& mailbox : ptx::block_shared<Shared>().mailboxes) ptx::mailbox_open(&mailbox);
+  DEVICE explicit RowReducer() {
+    if constexpr (kRounds > 0) {
+      Shared& shared = ptx::block_shared<Shared>();
+      const u32 lane = ptx::thread_index() % kWarp;
+      u32* own_leaf =
+          shared.leaves[0] + ptx::block_index() % S::kTeam * kBlockWarps + ptx::thread_index() / kWarp;
+      leaves_to_read_ = ptx::own_shared(shared.leaves[0] + lane * kLaneLeaves % kLeaves);
+      leaf_to_write_ = ptx::own_shared(own_leaf);
+      if constexpr (S::kCluster) {
+        // Lane i writes to block i.
+        leaves_to_read_ = ptx::kept(leaves_to_read_);
+        leaf_to_write_ = ptx::kept(ptx::shared_of(lane % S::kTeam, own_leaf));
+        their_mailboxes_ = ptx::kept(ptx::shared_of(lane % S::kTeam, shared.mailboxes));
+        own_mailboxes_ = ptx::kept(ptx::own_shared(shared.mailboxes));
+        if (ptx::thread_index() == 0) {
+          UNROLL for (u32 round = 0; round < kRounds; ++round) {
+            ptx::mailbox_open(ptx::own_shared(&shared.mailboxes[round]));
+            ptx::mailbox_expect(ptx::own_shared(&shared.mailboxes[round]), kWarps);
+          }
+        }
+        ptx::sync_cluster();
       }
-      ptx::sync_cluster();
     }
   }
 
-  DEVICE float sum(Array<u32, S::kPacks> of_packs) {
+  // Calls `meanwhile` while the warps' results travel.
+  template <class Meanwhile>
+  DEVICE float sum(Array<u32, S::kPacks> of_packs, Meanwhile meanwhile) {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_packs[v] = reduce_lanes<kWarp>(of_packs[v], Add{});
-    return ptx::float_of(across_warps(reduce_pairwise<S::kPacks>(of_packs.item, Add{}), Add{}));
+    return ptx::float_of(across_warps(reduce_pairwise<S::kPacks>(of_packs.item, Add{}), Add{}, meanwhile));
   }
 
-  DEVICE u32 max(u32 of_thread) { return across_warps(ptx::warp_max(of_thread), Max{}); }
+  DEVICE u32 max(u32 of_thread) {
+    return across_warps(ptx::warp_max(of_thread), Max{}, [] {});
+  }
 
  private:
   static constexpr u32 kBlockWarps = S::kThreads / kWarp;
   static constexpr u32 kWarps = S::kTeam * kBlockWarps;
-  static constexpr u32 kLeaves = ceil_power_of_two(kWarps);
+  static constexpr u32 kLeaves = larger(ceil_power_of_two(kWarps), 4u);
   static constexpr u32 kLaneLeaves = smaller(kLeaves, 8u);
-  static_assert(S::kPacks == ceil_power_of_two(S::kPacks));
+  static constexpr u32 kSets = S::kCluster ? kRounds : 2;
+  static_assert(S::kPacks == ceil_power_of_two(S::kPacks) && !(S::kCluster && S::kLoops));
 
   struct alignas(16) Shared {
-    u32 leaves[2][kLeaves];
-    u64 mailboxes[2];
+    u32 leaves[kSets][kLeaves];
+    u64 mailboxes[kSets];
   };
 
-  template <class Op>
-  DEVICE u32 across_warps(u32 of_warp, Op op) {
-    Shared& shared = ptx::block_shared<Shared>();
-    const u32 lane = ptx::thread_index() % kWarp, round = round_++;
-    u32* leaves = shared.leaves[round % 2];
-    u32* own_leaf = leaves + ptx::block_index() % S::kTeam * kBlockWarps + ptx::thread_index() / kWarp;
+  template <class Op, class Meanwhile>
+  DEVICE u32 across_warps(u32 of_warp, Op op, Meanwhile meanwhile) {
+    const u32 lane = ptx::thread_index() % kWarp, set = round_++ % kSets;
+    const u32 set_offset = set * kLeaves * 4;
     if constexpr (S::kCluster) {
-      u64* mailbox = &shared.mailboxes[round % 2];
-      if (lane < S::kTeam) ptx::mailbox_send(mailbox, lane, own_leaf, of_warp);
-      if (ptx::thread_index() == 0) ptx::mailbox_expect(mailbox, kWarps);
-      while (!ptx::mailbox_complete(mailbox, round / 2)) {
+      ptx::mailbox_send(their_mailboxes_ + set * 8, leaf_to_write_ + set_offset, of_warp, lane < S::kTeam);
+      meanwhile();
+      while (!ptx::mailbox_complete(own_mailboxes_ + set * 8)) {
       }
     } else {
-      if (lane == 0) *own_leaf = of_warp;
-      ptx::sync_block();
+      ptx::store_shared(leaf_to_write_ + set_offset, of_warp, lane == 0);
+      meanwhile();
+      ptx::sync_threads(S::kThreads);
     }
-    const u32 first = lane * kLaneLeaves % kLeaves;
     Array<u32, kLaneLeaves> mine;
-    UNROLL for (u32 i = 0; i < kLaneLeaves; ++i) mine[i] =
-        kWarps == kLeaves || first + i < kWarps ? leaves[first + i] : 0;
+    UNROLL for (u32 i = 0; i < kLaneLeaves; i += 4) {
+      const Pack four = ptx::load_shared(leaves_to_read_ + set_offset + i * 4);
+      UNROLL for (u32 w = 0; w < 4; ++w) {
+        mine[i + w] = kWarps == kLeaves || lane * kLaneLeaves % kLeaves + i + w < kWarps ? four.word[w] : 0;
+      }
+    }
     return reduce_lanes<kLeaves / kLaneLeaves>(reduce_pairwise<kLaneLeaves>(mine.item, op), op);
   }
 
+  ptx::SharedAddress leaves_to_read_{}, leaf_to_write_{}, their_mailboxes_{}, own_mailboxes_{};
   u32 round_ = 0;
 };

@@ -30,6 +30,16 @@ class Sink {
       ptx::warm_l2(Row<typename S::Weight, kLanes<Dtype>>::address(params_.weight, tile.column(0)));
   }
 
+  // Brings a few rows of the residual into L2 while a pull's handshake leaves the memory idle.
+  DEVICE void warm_rows(Tile<S> tile) const {
+    if constexpr (S::kResidual) {
+      u32 rows = 0;
+      do {
+        UNROLL for (u32 v = 0; v < S::kPacks; ++v) tile.warm(params_.residual, v);
+      } while (++rows < 16 / S::kPacks && tile.advance());
+    }
+  }
+
   DEVICE Operands prefetch(const Tile<S>& tile) const {
     Operands operands;
     if constexpr (S::kResidual) operands.residual = tile.load(params_.residual);
@@ -38,14 +48,24 @@ class Sink {
     return operands;
   }
 
-  DEVICE void consume(const Tile<S>& tile, Packs<S> packs, Operands operands) {
+  // Calls `chores` once, at the moment when the exchange's own stores are least in the way.
+  template <class Chores>
+  DEVICE void consume(const Tile<S>& tile, Packs<S> packs, Operands operands, Chores chores) {
     if constexpr (!kPrefetchesColumns) load_columns(tile, operands);
     if constexpr (S::kBias) add(packs, operands.bias);
     if constexpr (S::kWritesSum) tile.store(params_.sum_out, packs);
-    if constexpr (S::kPreNorm) normalize(tile, packs, operands.pre_weight);
+    if constexpr (S::kPreNorm) packs = normalize(tile, packs, operands.pre_weight, [] {});
     if constexpr (S::kResidual) add(packs, operands.residual);
-    if constexpr (S::kWritesResidual) tile.store(params_.residual_out, packs);
-    if constexpr (kNormalizes) normalize(tile, packs, operands.weight);
+    // Stores share a queue with the norm's shuffles, so they go out while its partial sums travel.
+    const auto stores = [&] {
+      if constexpr (S::kWritesResidual) tile.store(params_.residual_out, packs);
+      chores();
+    };
+    if constexpr (kNormalizes) {
+      packs = normalize(tile, packs, operands.weight, stores);
+    } else {
+      stores();
+    }
     if constexpr (S::kWritesNorm) tile.store(params_.norm_out, packs);
     if constexpr (S::kQuant != Quant::kNone) quantizer_.write(tile, packs, operands.quant_scale, reducer_);
   }
@@ -73,8 +93,9 @@ class Sink {
     }
   }
 
-  template <class Weight>
-  DEVICE void normalize(const Tile<S>& tile, Packs<S>& packs, const Weights<Weight>& weight) {
+  template <class Weight, class Meanwhile>
+  DEVICE Packs<S> normalize(const Tile<S>& tile, Packs<S> packs, const Weights<Weight>& weight,
+                            Meanwhile meanwhile) {
     Array<u32, S::kPacks> of_packs;
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       const Values<Dtype> values = widen<Dtype>(packs[v]);
@@ -82,16 +103,19 @@ class Sink {
       UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) squares[i] = ptx::bits_of(values[i] * values[i]);
       of_packs[v] = tile.holds(v) ? reduce_pairwise<kLanes<Dtype>>(squares.item, Add{}) : 0;
     }
-    const float factor = 1.0f / ptx::square_root(reducer_.sum(of_packs) / float(S::kHidden) + params_.eps);
+    const float squares = reducer_.sum(of_packs, meanwhile);
+    const float factor = ptx::inverse_square_root(squares / float(S::kHidden) + params_.eps);
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       Values<Dtype> values = widen<Dtype>(packs[v]);
-      UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[i] =
-          values[i] * factor * (weight[v][i] + params_.weight_bias);
+      UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) {
+        values[i] = values[i] * factor * (weight[v][i] + params_.weight_bias);
+      }
       packs[v] = round_to<Dtype>(values);
     }
+    return packs;
   }
 
   const Params& params_;
   const Quantizer<S> quantizer_;
-  RowReducer<S> reducer_;
+  RowReducer<S, S::kPreNorm + kNormalizes + (S::kQuant == Quant::kTokenFp8)> reducer_;
 };

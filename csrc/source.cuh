@@ -41,9 +41,8 @@ template <class S>
 struct MoeFinalizeSource {
   const Params& params;
 
-  static constexpr u32 kSkipped = ~0u;
-  static constexpr u32 kIndexWords = S::kWideIndex ? 2 : 1;
-  using Index = Row<Fp32, S::kTopK * kIndexWords>;  // as raw words
+  static constexpr u32 kRowBytes = Tile<S>::kRowPacks * sizeof(Pack);
+  using Index = Row<Fp32, S::kTopK*(S::kWideIndex ? 2 : 1)>;  // as raw words
 
   struct Routing {
     Index index;
@@ -63,29 +62,36 @@ struct MoeFinalizeSource {
 
   DEVICE Packs<S> load(const Tile<S>& tile, Routing routing) const {
     auto& [index, weights, packs] = routing;
-    Array<u32, S::kTopK> rows;
-    bool out_of_range = false;
-    UNROLL for (u32 k = 0; k < S::kTopK; ++k) {
-      const u32 low = index.word(k * kIndexWords);
-      const u32 high = S::kWideIndex ? index.word(k * kIndexWords + kIndexWords - 1) : u32(int(low) >> 31);
-      rows[k] = high == 0 && low < params.source_rows ? low : kSkipped;
-      out_of_range |= rows[k] == kSkipped && (low & high) != ~0u;
-    }
-
+    const char* column = ptx::settled(reinterpret_cast<const char*>(params.x + tile.column(0)));
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-      if (!tile.holds(v)) continue;
-      Array<Pack, S::kTopK> parts = {};
+      Array<Pack, S::kTopK> parts;
       UNROLL for (u32 k = 0; k < S::kTopK; ++k) {
-        if (rows[k] != kSkipped) parts[k] = params.x[u64(rows[k]) * Tile<S>::kRowPacks + tile.column(v)];
+        const Pack* from = reinterpret_cast<const Pack*>(column + u64(row(index, k)) * kRowBytes);
+        parts[k] = ptx::load_once(from + v * kWarp, row(index, k) < params.source_rows && tile.holds(v));
       }
+      if (v == 0) report_bad_index(tile, index);  // while the loads are in flight
       ExpertSum<S> sum;
       // A skipped expert's weight may be anything, even NaN.
-      UNROLL for (u32 k = 0; k < S::kTopK; ++k) sum.add(parts[k], rows[k] != kSkipped ? weights[k] : 0.0f);
+      UNROLL for (u32 k = 0; k < S::kTopK; ++k)
+          sum.add(parts[k], row(index, k) < params.source_rows ? weights[k] : 0.0f);
       packs[v] = sum.finish(params.routed_scale, packs[v]);
     }
-    if (out_of_range && tile.column(0) == 0)
-      ptx::store_system(&params.status->bad_token, tile.token() + 1ull);
     return packs;
+  }
+
+  // As an unsigned number, so that one comparison excludes all that names no row. -1 stays all ones.
+  static DEVICE u32 row(const Index& index, u32 k) {
+    if constexpr (!S::kWideIndex) return index.word(k);
+    const u32 low = index.word(2 * k), high = index.word(2 * k + 1);
+    return high == u32(int(low) >> 31) ? low : ~1u;
+  }
+
+  DEVICE void report_bad_index(const Tile<S>& tile, const Index& index) const {
+    u32 rows_needed = 0;
+    UNROLL for (u32 k = 0; k < S::kTopK; ++k) rows_needed = larger(rows_needed, row(index, k) + 1);
+    if (rows_needed > params.source_rows && tile.column(0) == 0) {
+      ptx::store_system(&params.status->bad_token, tile.token() + 1ull);
+    }
   }
 };
 

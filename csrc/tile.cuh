@@ -22,6 +22,9 @@ class Tile {
   // This thread's part of its team's first row. The grid has no more teams than rows.
   DEVICE explicit Tile(const Params& params)
       : params_(params),
+        packs_left_(S::kHidden ? 0
+                               : ptx::settled(u32(
+                                     smaller(params.packs - u64(params.first_row) * kRowPacks, 1ull << 31)))),
         row_(ptx::block_index() / S::kTeam),
         column_(block_column() + ptx::thread_index() / kWarp * kWarp * S::kPacks +
                 ptx::thread_index() % kWarp) {}
@@ -33,28 +36,32 @@ class Tile {
   static DEVICE u32 teams() { return ptx::grid_blocks() / S::kTeam; }
   static DEVICE u32 block_column() { return ptx::block_index() % S::kTeam * kBlockPacks; }
 
-  static DEVICE bool exists(const Params& params, u32 row, u32 column) {
-    if constexpr (!S::kHidden) return u64(params.first_row + row) * kRowPacks + column < params.packs;
+  // Whether a row of this launch has that column.
+  DEVICE bool exists(u32 row, u32 column) const {
+    if constexpr (!S::kHidden) return row * kRowPacks + column < packs_left_;
     return S::kTeam * kBlockPacks == kRowPacks || column < kRowPacks;
   }
 
   DEVICE u32 row() const { return row_; }                        // within this launch
   DEVICE u32 token() const { return params_.first_row + row_; }  // within the message
 
-  // Where this thread's pack number `v` lies: in the row, in this launch, and in the message.
+  // Where this thread's pack number `v` lies: in the row, in this launch, in which of its spans, and in the
+  // message.
   DEVICE u32 column(u32 v) const { return column_ + v * kWarp; }
   DEVICE u32 position(u32 v) const { return row_ * kRowPacks + column(v); }
+  DEVICE u32 span(u32 v) const { return row_ * kRowSpans + column_ / kWarp + v; }
   DEVICE u64 offset(u32 v) const { return u64(token()) * kRowPacks + column_ + v * kWarp; }
-  DEVICE bool holds(u32 v) const { return exists(params_, row_, column(v)); }
+  DEVICE bool holds(u32 v) const { return exists(row_, column(v)); }
 
-  DEVICE void warm(const Pack* tensor) const {
-    if (holds(0)) ptx::warm_l2(tensor + offset(0));
+  DEVICE void warm(const Pack* tensor, u32 v = 0) const {
+    if (holds(v)) ptx::warm_l2(tensor + offset(v));
   }
 
   // Packs past the row's end read as zeros, which is also the padding that a norm needs.
   DEVICE Packs<S> load(const Pack* from) const {
     Packs<S> packs;
-    UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = holds(v) ? from[offset(v)] : Pack{};
+    from = ptx::settled(from + offset(0));
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = holds(v) ? from[v * kWarp] : Pack{};
     return packs;
   }
 
@@ -66,6 +73,7 @@ class Tile {
 
  private:
   const Params& params_;
+  const u32 packs_left_;  // in the message, from this launch on
   u32 row_;
   const u32 column_;
 };

@@ -26,10 +26,15 @@ def round_up(value: int, multiple: int) -> int:
     return (value + multiple - 1) // multiple * multiple
 
 
+def group_size(kind: str) -> int:
+    """What the hidden size must be a multiple of."""
+    return {"group_fp8": FP8_GROUP, "group_fp8_pow2": FP8_GROUP, "nvfp4": FP4_GROUP}.get(kind, 1)
+
+
 def quantized_layouts(shape: Sequence[int], kind: str, layout: str) -> tuple[Layout, Layout | None]:
     """The codes and the scales for a norm of this shape. Static FP8 writes no scale."""
     tokens, hidden = math.prod(shape[:-1]), shape[-1]
-    group = {"group_fp8": FP8_GROUP, "nvfp4": FP4_GROUP}.get(kind, 1)
+    group = group_size(kind)
     if hidden % group:
         raise ValueError(f"quant: {kind} needs a hidden size that is a multiple of {group}, not {hidden}")
     groups = hidden // group
@@ -43,7 +48,10 @@ def quantized_layouts(shape: Sequence[int], kind: str, layout: str) -> tuple[Lay
         return codes, None
     if kind == "token_fp8":
         return codes, Layout((tokens, 1), torch.float32)
+    if layout == "row":
+        return codes, Layout((tokens, groups), torch.float32)
+    # Padding starts each column on 16 bytes, as a GEMM's tensor copies need.
+    stride = (1, tokens if layout == "column" else round_up(tokens, 4))
     if layout == "ue8m0":
-        # Each column starts on 16 bytes, as the GEMM's tensor copies need.
-        return codes, Layout((tokens, round_up(groups, 4) // 4), torch.int32, (1, round_up(tokens, 4)))
-    return codes, Layout((tokens, groups), torch.float32, (1, tokens) if layout == "column" else None)
+        return codes, Layout((tokens, round_up(groups, 4) // 4), torch.int32, stride)
+    return codes, Layout((tokens, groups), torch.float32, stride)

@@ -30,7 +30,8 @@ _SOURCES = {
 }
 _SINK = (
     "Tensor? residual, Tensor? weight, float eps, str comm, float weight_bias=0.0, Tensor? bias=None, "
-    'Tensor? pre_weight=None, str quant="", str quant_layout="", Tensor? quant_scale=None, str outputs="residual,norm"'
+    'Tensor? pre_weight=None, str quant="", str quant_layout="", Tensor? quant_scale=None, '
+    'str outputs="residual,norm"'
 )
 _FIELDS = {
     "rows": "x",

@@ -230,7 +230,7 @@ class Communicator:
             self._channel.set_timeout(seconds)
 
     def suspend(self) -> None:
-        """Collective. Free the workspace until `resume`. Captured graphs stay valid, but must not be replayed meanwhile."""
+        """Collective. Free the workspace until `resume`. Graphs stay valid, but must wait for it."""
         with self._lock:
             if not self._unusable:
                 self._unusable = "suspended"
@@ -276,7 +276,7 @@ class Communicator:
         }
 
     def close(self) -> None:
-        """Free all that the communicator holds. It may be called twice, and returns even if a peer is gone."""
+        """Free all that the communicator holds. It may be called twice, and returns if a peer is gone."""
         with self._lock:
             if self._unusable == "closed":
                 return
@@ -321,9 +321,8 @@ class Communicator:
             outputs = ("residual", "norm") if quant is None else ("residual", "norm", "quant")
         outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
         kind, layout, scale = ("", "", None) if quant is None else (quant.kind, quant.layout, quant.scale)
-        results = self._call(
-            Request(method, outputs, kind, layout), Inputs(*tensors, scale), scalars, out, strategy
-        )  # type: ignore[call-arg]
+        inputs = Inputs(*(*tensors, scale))
+        results = self._call(Request(method, outputs, kind, layout), inputs, scalars, out, strategy)
         if kind == "static_fp8" and "quant" in outputs:
             results[-1] = scale
         return NormResult(*results)
@@ -376,9 +375,8 @@ def _resolve(device: torch.device | str | int | None, emulate: bool) -> torch.de
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda" or emulate:
-        raise ValueError(
-            f"device must be {'the CPU, since emulate is set' if emulate else 'a CUDA GPU or the CPU'}, not {device}"
-        )
+        allowed = "the CPU, since emulate is set" if emulate else "a CUDA GPU or the CPU"
+        raise ValueError(f"device must be {allowed}, not {device}")
     index = (
         torch.cuda.current_device()
         if device.index is None and torch.cuda.is_available()

@@ -21,7 +21,7 @@ class Config(Options):
         emulate: Run the kernels on CPU tensors, in the emulator.
         tune: Time the strategies at first start on a topology, instead of using the built-in plan.
         plan: A plan file to use instead of tuning.
-        transport: How workspaces are shared. "auto" tries "vmm", then "ipc"; "none" leaves all to the backend.
+        transport: How workspaces are shared. "auto" tries "vmm", then "ipc"; "none" uses only the backend.
         workspace_bytes: Device memory a rank for messages in flight. Larger messages go in chunks.
         register_graph_buffers: Let graphs read the peers' inputs in place. Turn it off where graph memory
             may be remapped, or where ranks may replay different graphs at the same time.

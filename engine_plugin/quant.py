@@ -10,7 +10,8 @@ __all__ = ["Quant"]
 _LAYOUTS = {
     "static_fp8": ("",),
     "token_fp8": ("",),
-    "group_fp8": ("row", "column", "ue8m0"),
+    "group_fp8": ("row", "column", "padded_column"),
+    "group_fp8_pow2": ("row", "column", "padded_column", "ue8m0"),
     "nvfp4": ("linear", "128x4", "8x4"),
 }
 
@@ -40,9 +41,11 @@ class Quant:
         return cls("token_fp8")
 
     @classmethod
-    def group_fp8(cls, layout: Literal["row", "column", "ue8m0"] = "row") -> Self:
-        """E4M3 with one scale for 128 values: fp32 row- or column-major, or packed powers of two."""
-        return cls("group_fp8", layout)
+    def group_fp8(
+        cls, layout: Literal["row", "column", "padded_column", "ue8m0"] = "row", *, power_of_two: bool = False
+    ) -> Self:
+        """E4M3 with one scale for 128 values: fp32 or, in the "ue8m0" layout, packed powers of two."""
+        return cls("group_fp8_pow2" if power_of_two or layout == "ue8m0" else "group_fp8", layout)
 
     @classmethod
     def nvfp4(cls, global_scale: torch.Tensor, layout: Literal["linear", "128x4", "8x4"] = "128x4") -> Self:

@@ -113,9 +113,10 @@ def quantize(norm: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
     elif quant.scale is not None:
         codes, scale = _e4m3(values / quant.scale.reshape(())), quant.scale
     elif quant.kind == "token_fp8":
-        codes, scale = _scaled_fp8(values, values.shape[1], 1 / (512 * _E4M3_MAX), ue8m0=False)
+        scale = _fp8_scale(values, 1 / (512 * _E4M3_MAX))
+        codes = _e4m3(values / scale)
     else:
-        codes, scale = _scaled_fp8(values, FP8_GROUP, 1e-10, ue8m0=quant.layout == "ue8m0")
+        codes, scale = _group_fp8(values, quant)
     if scale_layout is not None:
         scale = scale_layout.empty(norm.device).copy_(scale)
     return codes.reshape(codes_layout.shape), scale
@@ -135,23 +136,28 @@ def _e4m3(values: Tensor) -> Tensor:
     return values.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
 
 
-def _scaled_fp8(values: Tensor, group: int, smallest_scale: float, ue8m0: bool) -> tuple[Tensor, Tensor]:
-    groups = values.unflatten(1, (-1, group))
-    scale = stored = _divide(groups.abs().amax(2), _E4M3_MAX).clamp(min=smallest_scale)
-    if ue8m0:
-        bits = scale.view(torch.int32).long() & 0x7FFFFFFF
-        exponent = ((bits + 0x7FFFFF) >> 23).clamp(max=255).int()
+def _fp8_scale(values: Tensor, smallest: float) -> Tensor:
+    return _divide(values.abs().amax(-1, keepdim=True), _E4M3_MAX).clamp(min=smallest)
+
+
+def _group_fp8(values: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
+    groups = values.unflatten(1, (-1, FP8_GROUP))
+    scale = _fp8_scale(groups, 1e-10).squeeze(2)
+    exponent = (((scale.view(torch.int32).long() & 0x7FFFFFFF) + 0x7FFFFF) >> 23).clamp(max=255).int()
+    if quant.kind == "group_fp8_pow2":
         scale = (exponent << 23).view(torch.float32)
-        padded = torch.nn.functional.pad(exponent.to(torch.uint8), (0, -exponent.shape[1] % 4))
-        stored = padded.contiguous().view(torch.int32)
-    return _e4m3(groups / scale[..., None]), stored
+    codes = _e4m3(groups / scale[..., None])
+    if quant.layout != "ue8m0":
+        return codes, scale
+    padded = torch.nn.functional.pad(exponent.to(torch.uint8), (0, -exponent.shape[1] % 4))
+    return codes, padded.contiguous().view(torch.int32)
 
 
 def _nvfp4(values: Tensor, global_scale: Tensor, tile_rows: int) -> tuple[Tensor, Tensor]:
-    groups = values.unflatten(1, (-1, FP4_GROUP))
-    scale = _e4m3(_divide(global_scale * groups.abs().amax(2), _E2M1_VALUES[-1]))
+    groups = values.unflatten(1, (-1, FP4_GROUP)) * global_scale
+    scale = _e4m3(_divide(groups.abs().amax(2), _E2M1_VALUES[-1]))
     divisor = torch.where(scale.float() == 0, torch.inf, scale.float())
-    codes = _e2m1(groups * global_scale / divisor[..., None]).flatten(1)
+    codes = _e2m1(groups / divisor[..., None]).flatten(1)
     return codes[:, 0::2] | codes[:, 1::2] << 4, _swizzle(scale.view(torch.uint8), tile_rows).view(
         scale.dtype
     )

@@ -17,6 +17,7 @@ namespace ptx {
 
 using emulator::let_next_kernel_start;
 using emulator::nanoseconds;
+using emulator::pass_counting_barrier;
 using emulator::pause;
 using emulator::sync_cluster;
 using emulator::wait_for_earlier_kernels;
@@ -24,8 +25,8 @@ using emulator::wait_for_earlier_kernels;
 inline u32 thread_index() { return emulator::place().thread; }
 inline u32 block_index() { return emulator::place().block; }
 inline u32 grid_blocks() { return emulator::place().blocks; }
-inline void sync_block() { emulator::meet_block(false); }
-inline bool sync_block_any(bool vote) { return emulator::meet_block(vote); }
+inline void sync_threads(u32 threads) { emulator::meet_block(threads, false); }
+inline bool sync_threads_any(u32 threads, u32 vote) { return emulator::meet_block(threads, vote); }
 inline u32 shuffle_xor(u32 value, u32 lanes) {
   return emulator::meet_warp(value)[thread_index() % kWarp ^ lanes];
 }
@@ -55,7 +56,14 @@ inline u64 load_system(const u64* from) {
 }
 
 inline u64 load_acquire(const u64* from) { return load_system(from); }
+inline void idle_for(u32) {}
 inline void warm_l2(const void*) {}
+inline Pack load_once(const Pack* from, bool wanted) { return wanted ? *from : Pack{}; }
+
+template <class T>
+T settled(T value) {
+  return value;
+}
 
 inline void store_system(Pack* to, const Pack& pack, bool wanted = true) {
   if (wanted) emulator::store(to, &pack, sizeof pack, 4, false);
@@ -67,6 +75,8 @@ inline void store_system(u64* to, u64 value, bool wanted = true) {
 
 inline void store_release(u64* to, u64 value) { emulator::store(to, &value, sizeof value, 8, true); }
 
+inline u32 load_device(const u32* from) { return *from; }
+inline void store_device(u32* to, u32 value) { *to = value; }
 inline void add(u64* to, u64 amount) { __atomic_fetch_add(to, amount, __ATOMIC_RELAXED); }
 
 inline u32 fetch_increment(u32* counter) {
@@ -75,35 +85,34 @@ inline u32 fetch_increment(u32* counter) {
   return old;
 }
 
-struct __attribute__((may_alias)) Mailbox {
-  short missing_words;
-  bool announced;
-  u32 round;
+using SharedAddress = char*;
 
-  void count(int words) {
-    missing_words += words;
-    if (!announced || missing_words) return;
-    *this = {0, false, round + 1};
-    emulator::note_progress();
-  }
-};
+inline SharedAddress kept(SharedAddress address) { return address; }
+inline SharedAddress own_shared(void* object) { return static_cast<char*>(object); }
 
-inline void mailbox_open(u64* mailbox) { *reinterpret_cast<Mailbox*>(mailbox) = {}; }
-
-inline void mailbox_expect(u64* mailbox, u32 words) {
-  reinterpret_cast<Mailbox*>(mailbox)->announced = true;
-  reinterpret_cast<Mailbox*>(mailbox)->count(words);
+inline SharedAddress shared_of(u32 block, void* object) {
+  const auto place = own_shared(object) - own_shared(emulator::shared_memory(block_index()));
+  return own_shared(emulator::shared_memory(emulator::cluster_start() + block)) + place;
 }
 
-inline void mailbox_send(u64* mailbox, u32 block, u32* slot, u32 value) {
-  char* const there = static_cast<char*>(emulator::shared_memory(emulator::cluster_start() + block));
-  const char* const here = static_cast<char*>(emulator::shared_memory(block_index()));
-  *reinterpret_cast<u32*>(there + (reinterpret_cast<char*>(slot) - here)) = value;
-  reinterpret_cast<Mailbox*>(there + (reinterpret_cast<char*>(mailbox) - here))->count(-1);
+inline Pack load_shared(SharedAddress from) { return *reinterpret_cast<Pack*>(from); }
+
+inline void store_shared(SharedAddress to, u32 value, bool wanted) {
+  if (wanted) *reinterpret_cast<u32*>(to) = value;
 }
 
-inline bool mailbox_complete(u64* mailbox, u32 round) {
-  if ((reinterpret_cast<Mailbox*>(mailbox)->round ^ round) & 1) return true;
+// A mailbox counts the words that are missing, and one more until it is told how many to expect.
+inline int& missing_words(SharedAddress mailbox) { return *reinterpret_cast<int*>(mailbox); }
+inline void mailbox_open(SharedAddress mailbox) { missing_words(mailbox) = 1; }
+inline void mailbox_expect(SharedAddress mailbox, u32 words) { missing_words(mailbox) += words - 1; }
+
+inline void mailbox_send(SharedAddress mailbox, SharedAddress slot, u32 value, bool wanted) {
+  store_shared(slot, value, wanted);
+  missing_words(mailbox) -= wanted;
+}
+
+inline bool mailbox_complete(SharedAddress mailbox) {
+  if (missing_words(mailbox) == 0) return true;
   pause();
   return false;
 }
@@ -111,7 +120,12 @@ inline bool mailbox_complete(u64* mailbox, u32 round) {
 inline u32 minimum(u32 a, u32 b) { return a < b ? a : b; }
 inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 inline float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
-inline float square_root(float value) { return __builtin_sqrtf(value); }
+inline float inverse_square_root(float value) { return 1.0f / __builtin_sqrtf(value); }
+inline float larger_magnitude(float a, float b) {
+  const u32 first = bits_of(a) & 0x7fffffff, second = bits_of(b) & 0x7fffffff;
+  return float_of(first < second ? second : first);
+}
+
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 inline u32 to_bf16(float value) {
@@ -123,5 +137,14 @@ inline u32 to_fp16(float value) { return __builtin_bit_cast(u16, _Float16(value)
 inline u32 to_bf16_pair(float first, float second) { return to_bf16(first) | to_bf16(second) << 16; }
 inline u32 to_fp16_pair(float first, float second) { return to_fp16(first) | to_fp16(second) << 16; }
 inline float from_fp16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+
+inline u32 add_bf16_pairs(u32 a, u32 b) {
+  return to_bf16_pair(float_of(a << 16) + float_of(b << 16),
+                      float_of(a >> 16 << 16) + float_of(b >> 16 << 16));
+}
+
+inline u32 add_fp16_pairs(u32 a, u32 b) {
+  return to_fp16_pair(from_fp16(a) + from_fp16(b), from_fp16(a >> 16) + from_fp16(b >> 16));
+}
 
 }  // namespace ptx

@@ -36,7 +36,7 @@ struct Fiber {
 };
 
 struct Barrier {
-  u32 round = 0;
+  u32 arrived = 0, round = 0;
   std::vector<Fiber*> waiting;
 };
 
@@ -48,7 +48,7 @@ struct Store {
 
 struct Block {
   Launch* launch;
-  Barrier barrier, cluster, warps[32];
+  Barrier barrier, counting, cluster, warps[32];
   u32 words[32][2][kWarp];
   bool votes[2] = {};
   std::vector<Store> in_flight;
@@ -98,14 +98,16 @@ void wake(std::vector<Fiber*>& fibers) {
   fibers.clear();
 }
 
-void meet(Barrier& barrier, u32 expected) {
+void meet(Barrier& barrier, u32 expected, bool waits = true) {
   progressed = true;
-  if (barrier.waiting.size() + 1 < expected) {
+  if (++barrier.arrived == expected) {
+    barrier.arrived = 0;
+    ++barrier.round;
+    wake(barrier.waiting);
+  } else if (waits) {
     barrier.waiting.push_back(current);
-    return suspend();
+    suspend();
   }
-  ++barrier.round;
-  wake(barrier.waiting);
 }
 
 void land(const Store& store) {
@@ -226,8 +228,8 @@ const Place& place() { return current->place; }
 void* shared_memory(u32 block) { return launch().blocks[block].shared; }
 u32 cluster_start() { return place().block / launch().cluster * launch().cluster; }
 void sync_cluster() { meet(launch().blocks[cluster_start()].cluster, launch().cluster * launch().threads); }
+void pass_counting_barrier(u32 threads, bool waits) { meet(current->block->counting, threads, waits); }
 void let_next_kernel_start() { ++launch().triggered; }
-void note_progress() { progressed = true; }
 
 const u32* meet_warp(u32 word) {
   Barrier& barrier = current->block->warps[place().thread / kWarp];
@@ -237,11 +239,11 @@ const u32* meet_warp(u32 word) {
   return words;
 }
 
-bool meet_block(bool vote) {
+bool meet_block(u32 threads, bool vote) {
   Block& block = *current->block;
   bool& any = block.votes[block.barrier.round % 2];
-  any = vote || (!block.barrier.waiting.empty() && any);
-  meet(block.barrier, launch().threads);
+  any = vote || (block.barrier.arrived && any);
+  meet(block.barrier, threads);
   return any;
 }
 

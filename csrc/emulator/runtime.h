@@ -14,7 +14,8 @@ void* shared_memory(u32 block);
 
 // Barriers. Each thread brings a word; a warp's threads get all of them, a block's whether any was set.
 const u32* meet_warp(u32 word);
-bool meet_block(bool vote);
+bool meet_block(u32 threads, bool vote);
+void pass_counting_barrier(u32 threads, bool waits);
 void sync_cluster();
 u32 cluster_start();
 
@@ -27,6 +28,5 @@ void store(void* to, const void* from, u32 bytes, u32 unit, bool release);
 
 u64 nanoseconds();
 void pause();
-void note_progress();
 
 }  // namespace emulator

@@ -18,39 +18,42 @@ class Inbox {
     return pack;
   }
 
-  DEVICE void send(u32 peer, u32 slot, const Pack& pack, bool wanted) const {
-    ptx::store_system(at(call_.params().workspaces[peer], slot), pack, wanted && !call_.failed());
+  // A buffer is an array of spans. This is the thread's slot in one of its own.
+  DEVICE Pack* slot(u32 span) const { return ptx::settled(at(call_.params().own_workspace, span)); }
+
+  DEVICE void send(u32 peer, u32 span, const Pack& pack, bool wanted) const {
+    ptx::store_system(at(call_.params().workspaces[peer], span), pack, wanted && !call_.failed());
   }
 
-  DEVICE void send_to_all(u32 slot, const Pack& pack, bool wanted = true) const {
+  DEVICE void send_to_all(u32 span, const Pack& pack, bool wanted = true) const {
     UNROLL for (u32 step = 1; step < S::kWorld; ++step) {
-      ptx::store_system(at(call_.params().rotated[step], slot), pack, wanted && !call_.failed());
+      ptx::store_system(at(call_.params().rotated[step], span), pack, wanted && !call_.failed());
     }
   }
 
-  // Fills each of `packs` that is all ones from `slot(i)`, where `sender(i)` puts it. After a failure, what
-  // has not come stays NaN.
-  template <u32 kCount, class Slot, class Sender>
-  DEVICE void receive(Array<Pack, kCount>& packs, Slot slot, Sender sender) {
-    call_.wait([&] {
+  // Fills each of `packs` that is all ones from the same lane of the spans that start at `slots`, where
+  // `sender(i)` puts it. After a failure, what has not come stays NaN.
+  template <u32 kCount, class Sender>
+  DEVICE void receive(Array<Pack, kCount>& packs, const Pack* slots, Sender sender) {
+    const auto poll = [&] {
       UNROLL for (u32 i = 0; i < kCount; ++i) {
-        if (is_missing(packs[i])) packs[i] = ptx::load_system(at(call_.params().own_workspace, slot(i)));
+        if (is_missing(packs[i])) packs[i] = ptx::load_system(slots + i * kWarp);
       }
-      int missing = Call<S>::kNobody;
-      UNROLL for (u32 i = 0; i < kCount; ++i) missing = is_missing(packs[i]) ? int(sender(i)) : missing;
+      bool complete = true;
+      UNROLL for (u32 i = 0; i < kCount; ++i) complete &= !is_missing(packs[i]);
+      return complete;
+    };
+    call_.wait(poll, [&] {
+      u32 missing = 0;
+      UNROLL for (u32 i = 0; i < kCount; ++i) missing = is_missing(packs[i]) ? sender(i) : missing;
       return missing;
     });
   }
 
-  DEVICE void clear(u32 slot, bool wanted) const {
-    ptx::store_system(at(call_.params().own_workspace, slot), all_ones(), wanted);
-  }
-
-  // Empties `slot(peer)` for every other rank.
-  template <class Slot>
-  DEVICE void clear_from_all(Slot slot, bool wanted = true) const {
-    UNROLL for (u32 other = 0; other + 1 < S::kWorld; ++other)
-        clear(slot(other + (other >= call_.rank())), wanted);
+  // Empties those slots again, where `was_received(i)`.
+  template <u32 kCount, class Received>
+  static DEVICE void clear(Pack* slots, Received was_received) {
+    UNROLL for (u32 i = 0; i < kCount; ++i) ptx::store_system(slots + i * kWarp, all_ones(), was_received(i));
   }
 
  private:
@@ -58,8 +61,9 @@ class Inbox {
     return larger(larger(pack.word[0], pack.word[1]), larger(pack.word[2], pack.word[3])) == ~0u;
   }
 
-  DEVICE Pack* at(char* workspace, u32 slot) const {
-    return reinterpret_cast<Pack*>(workspace + (call_.buffer_offset(0) + slot * u32(sizeof(Pack))));
+  DEVICE Pack* at(char* workspace, u32 span) const {
+    const u32 packs = span * kWarp + ptx::thread_index() % kWarp;
+    return reinterpret_cast<Pack*>(workspace + (call_.buffer_offset(0) + packs * u32(sizeof(Pack))));
   }
 
   Call<S>& call_;

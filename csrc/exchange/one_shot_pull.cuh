@@ -13,7 +13,7 @@ class OneShotPull : Pull<S> {
   DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) {
     constexpr u32 kBatch = kGatherBatch<S>;
     Call<S> call(this->params_);
-    this->share_inputs(call, source, tile);
+    this->share_inputs(call, source, sink, tile);
     do {
       const auto operands = sink.prefetch(tile);
       Packs<S> packs;
@@ -27,7 +27,7 @@ class OneShotPull : Pull<S> {
       }
       // Before the last row's stores, which the release would have to wait for.
       if (tile.is_last()) this->signal(call, this->kDoneReading);
-      sink.consume(tile, packs, operands);
+      sink.consume(tile, packs, operands, [] {});
     } while (tile.advance());
     this->await(call, this->kDoneReading);
     call.finish();

@@ -1,5 +1,6 @@
 // Every rank sends its whole input to every other, and adds up what it receives: one hop, (W-1)N bytes a
-// rank. The buffer holds one copy of the message for each sender. inbox.cuh has the protocol's argument.
+// rank. The buffer holds, for each span of the message, one span for each sender. inbox.cuh has the
+// protocol's argument.
 #pragma once
 
 #include <exchange/inbox.cuh>
@@ -17,32 +18,31 @@ class OneShotPush {
     auto operands = sink.prefetch(tile);
     Call<S> call(params_);
     Inbox<S> inbox(call);
-    const u32 copy_packs = params_.rows * Tile<S>::kRowPacks;
-    const auto slot = [&](u32 sender, u32 v) { return sender * copy_packs + tile.position(v); };
     for (;;) {
       Packs<S> packs = source.load(tile, inputs);
       call.greet(tile.row());
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         packs[v] = inbox.sendable(packs[v]);
-        inbox.send_to_all(slot(call.rank(), v), packs[v], tile.holds(v));
+        inbox.send_to_all(tile.span(v) * kWorld + call.rank(), packs[v], tile.holds(v));
       }
       call.check_in(tile.row());
+      // A poll that sets out before the data can have landed only holds up the one that would find it.
+      if constexpr (S::kPacks == 1 && S::kHidden) ptx::idle_for(kFlightCycles);
 
+      Pack* const slots = inbox.slot(tile.span(0) * kWorld);
+      const auto is_foreign = [&](u32 i) { return tile.holds(i / kWorld) && i % kWorld != call.rank(); };
       UNROLL for (u32 first = 0; first < S::kPacks; first += kBatch) {
         Array<Pack, kBatch * kWorld> parts;
         UNROLL for (u32 i = 0; i < kBatch * kWorld; ++i) {
-          const u32 v = first + i / kWorld;
-          parts[i] = tile.holds(v) && i % kWorld != call.rank() ? all_ones() : packs[v];
+          parts[i] = is_foreign(first * kWorld + i) ? all_ones() : packs[first + i / kWorld];
         }
-        inbox.receive(
-            parts, [&](u32 i) { return slot(i % kWorld, first + i / kWorld); },
-            [](u32 i) { return i % kWorld; });
+        inbox.receive(parts, slots + first * kWorld * kWarp, [](u32 i) { return i % kWorld; });
         UNROLL for (u32 b = 0; b < kBatch; ++b) {
-          inbox.clear_from_all([&](u32 sender) { return slot(sender, first + b); }, tile.holds(first + b));
           packs[first + b] = sum_in_order<typename S::Dtype, kWorld>(&parts[b * kWorld]);
         }
       }
-      sink.consume(tile, packs, operands);
+      sink.consume(tile, packs, operands,
+                   [&] { inbox.template clear<S::kPacks * kWorld>(slots, is_foreign); });
       if (!tile.advance()) break;
       inputs = source.prefetch(tile);
       operands = sink.prefetch(tile);
@@ -51,5 +51,7 @@ class OneShotPush {
   }
 
  private:
+  static constexpr u32 kFlightCycles = 250;  // across one chip; any link takes longer
+
   const Params& params_;
 };

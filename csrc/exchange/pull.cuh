@@ -7,7 +7,8 @@
 // and polls its own flag with acquire order, then the block passes a second barrier. Barrier, release,
 // acquire, barrier is a chain of synchronisation at system scope: all that a block did before it, and all
 // that earlier kernels of its stream did, happens before all that its partners do after it.
-// A flag has one writer, and the two stages alternate, so it is never overwritten before it was seen.
+// A flag has one writer, and the two stages alternate, so it is never overwritten before it was seen: a rank
+// announces its next input only after every block of every peer has said that it is done with this one.
 #pragma once
 
 #include <call.cuh>
@@ -27,16 +28,18 @@ class Pull {
   enum Stage : u32 { kInputReady, kDoneReading };
 
   // Returns once `input` may read this block's part of every rank's input.
-  template <class Source>
-  DEVICE void share_inputs(Call<S>& call, const Source& source, Tile<S> tile) {
-    call.greet(tile.row());
-    call.check_in(tile.row());
-    if (inputs_[0]) {
+  template <class Source, class Sink>
+  DEVICE void share_inputs(Call<S>& call, const Source& source, const Sink& sink, const Tile<S>& first) {
+    call.greet(first.row());
+    call.check_in(first.row());
+    const bool is_registered = inputs_[0];
+    if (is_registered) {
       UNROLL for (u32 rank = 0; rank < S::kWorld; ++rank) inputs_[rank] +=
           u64(params_.first_row) * Tile<S>::kRowPacks;
     } else {
       UNROLL for (u32 rank = 0; rank < S::kWorld; ++rank) inputs_[rank] =
           buffer(call, params_.workspaces[rank]);
+      Tile<S> tile = first;
       do {
         const Packs<S> packs = source.load(tile, source.prefetch(tile));
         UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
@@ -44,8 +47,11 @@ class Pull {
         }
       } while (tile.advance());
     }
-    signal(call, kInputReady);
-    await(call, kInputReady);
+    // Earlier kernels wrote all of a registered input, so one block's release, a costly thing, covers it.
+    const u32 announcer = is_registered ? 0 : ptx::block_index();
+    if (announcer == ptx::block_index()) signal(call, kInputReady);
+    if (!is_registered) sink.warm_rows(first);
+    await(call, kInputReady, announcer);
   }
 
   // The sums over all ranks at `position(i)`, or zeros where `wanted(i)` is false.
@@ -76,11 +82,11 @@ class Pull {
     }
   }
 
-  static DEVICE void await(Call<S>& call, Stage stage) {
+  static DEVICE void await(Call<S>& call, Stage stage, u32 block = ptx::block_index()) {
     if (is_envoy(call)) {
       const u32 peer = ptx::thread_index();
-      const u64* flag = &call.own_control().flags[ptx::block_index()][stage][peer];
-      call.wait([&] { return ptx::load_acquire(flag) == token(call) ? Call<S>::kNobody : int(peer); });
+      const u64* flag = &call.own_control().flags[block][stage][peer];
+      call.wait([&] { return ptx::load_acquire(flag) == token(call); }, [&] { return peer; });
     }
     call.sync_block();
   }

@@ -18,8 +18,8 @@ class TwoShotPull : Pull<S> {
   DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) {
     const Params& params = this->params_;
     Call<S> call(params);
-    this->share_inputs(call, source, tile);
-    if (!call.failed()) add_up_own_spans(call);
+    this->share_inputs(call, source, sink, tile);
+    if (!call.failed()) add_up_own_spans(call, tile);
     this->signal(call, this->kDoneReading);
     this->await(call, this->kDoneReading);
 
@@ -31,7 +31,7 @@ class TwoShotPull : Pull<S> {
         packs[v] = tile.holds(v) ? all_ones() : Pack{};
         if (tile.holds(v) && !call.failed()) packs[v] = ptx::load_system(sums + tile.position(v));
       }
-      sink.consume(tile, packs, sink.prefetch(tile));
+      sink.consume(tile, packs, sink.prefetch(tile), [] {});
       span += kBlockSpans;
     } while (tile.advance());
     call.finish();
@@ -43,7 +43,7 @@ class TwoShotPull : Pull<S> {
 
   // Number a block's spans through all its rows: span s belongs to rank (s + block) mod W. The warps share
   // this rank's evenly, whichever of them will consume the sums.
-  DEVICE void add_up_own_spans(const Call<S>& call) const {
+  DEVICE void add_up_own_spans(const Call<S>& call, const Tile<S>& tile) const {
     constexpr u32 kWorld = S::kWorld, kBatch = kGatherBatch<S>, kStep = kWarps * kWorld;
     const Params& params = this->params_;
     const auto row = [](u32 span) {
@@ -60,7 +60,7 @@ class TwoShotPull : Pull<S> {
       };
       const auto wanted = [&](u32 b) {
         const u32 own = span + b * kStep;
-        return row(own) < params.rows && Tile<S>::exists(params, row(own), column(own));
+        return row(own) < params.rows && tile.exists(row(own), column(own));
       };
       const auto sums = this->template gather<kBatch>(position, wanted);
       UNROLL for (u32 b = 0; b < kBatch; ++b) {

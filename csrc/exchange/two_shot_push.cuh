@@ -17,44 +17,40 @@ class TwoShotPush {
 
   template <class Source, class Sink>
   DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) const {
-    constexpr u32 kWorld = S::kWorld, kRowSpans = Tile<S>::kRowSpans;
+    constexpr u32 kWorld = S::kWorld;
     auto inputs = source.prefetch(tile);
     auto operands = sink.prefetch(tile);
     Call<S> call(params_);
     Inbox<S> inbox(call);
-    const u32 lane = ptx::thread_index() % kWarp;
-    const u32 half_spans = ceil_div(params_.rows * kRowSpans, kWorld) * kWorld;
-    const auto span = [&](u32 v) { return tile.row() * kRowSpans + tile.column(0) / kWarp + v; };
-    const auto owner = [&](u32 v) { return span(v) % kWorld; };
-    const auto part_slot = [&](u32 sender, u32 v) { return (span(v) - owner(v) + sender) * kWarp + lane; };
-    const auto sum_slot = [&](u32 v) { return (half_spans + span(v)) * kWarp + lane; };
+    const u32 second_half = ceil_div(params_.rows * Tile<S>::kRowSpans, kWorld) * kWorld;
+    const auto owner = [&](u32 v) { return tile.span(v) % kWorld; };
     const auto is_foreign = [&](u32 v) { return tile.holds(v) && owner(v) != call.rank(); };
+    const auto is_peer = [&](u32 sender) { return sender != call.rank(); };
     for (;;) {
       Packs<S> packs = source.load(tile, inputs);
       call.greet(tile.row());
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         packs[v] = inbox.sendable(packs[v]);
-        inbox.send(owner(v), part_slot(call.rank(), v), packs[v], is_foreign(v));
+        inbox.send(owner(v), tile.span(v) - owner(v) + call.rank(), packs[v], is_foreign(v));
         if (is_foreign(v)) packs[v] = all_ones();
       }
       call.check_in(tile.row());
 
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         if (!tile.holds(v) || is_foreign(v)) continue;
+        Pack* const slots = inbox.slot(tile.span(v) - call.rank());
         Array<Pack, kWorld> parts;
-        UNROLL for (u32 sender = 0; sender < kWorld; ++sender) {
-          parts[sender] = sender == call.rank() ? packs[v] : all_ones();
-        }
-        inbox.receive(
-            parts, [&](u32 sender) { return part_slot(sender, v); }, [](u32 sender) { return sender; });
+        UNROLL for (u32 sender = 0; sender < kWorld; ++sender) parts[sender] =
+            is_peer(sender) ? all_ones() : packs[v];
+        inbox.receive(parts, slots, [](u32 sender) { return sender; });
         packs[v] = inbox.sendable(sum_in_order<typename S::Dtype, kWorld>(parts.item));
-        inbox.send_to_all(sum_slot(v), packs[v]);
-        inbox.clear_from_all([&](u32 sender) { return part_slot(sender, v); });
+        inbox.send_to_all(second_half + tile.span(v), packs[v]);
+        inbox.template clear<kWorld>(slots, is_peer);
       }
 
-      inbox.receive(packs, sum_slot, owner);
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) inbox.clear(sum_slot(v), is_foreign(v));
-      sink.consume(tile, packs, operands);
+      Pack* const sums = inbox.slot(second_half + tile.span(0));
+      inbox.receive(packs, sums, owner);
+      sink.consume(tile, packs, operands, [&] { inbox.template clear<S::kPacks>(sums, is_foreign); });
       if (!tile.advance()) break;
       inputs = source.prefetch(tile);
       operands = sink.prefetch(tile);

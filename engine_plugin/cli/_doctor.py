@@ -124,7 +124,7 @@ def _gpus(required: bool) -> Finding:
 def _compiler() -> Finding:
     """This needs no GPU, so an image's build finds a missing NVRTC or a wheel without its sources."""
     signature, exchange = Signature(torch.bfloat16), "one_shot_push"
-    spec = KernelSpec(signature, exchange, 2, ladder(signature, exchange, 2, has_clusters=True)[0])
+    spec = KernelSpec(signature, exchange, 2, ladder(signature, exchange, has_clusters=True)[0].geometry)
     try:
         major, minor = _nvrtc.version()
         _nvrtc.compile_kernel(spec.code(), ARCH_WITHOUT_A_GPU)

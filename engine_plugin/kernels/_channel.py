@@ -61,10 +61,10 @@ class Channel:
             self._driver.fill(self._workspace + _abi.CONTROL_BYTES, _EMPTY_WORD, 2 * self._buffer_bytes)
 
     def restart(self, epoch: int = 0) -> None:
-        """Forget every call, count and failure. All ranks must also `attach` again, unless none has failed."""
-        counts = [0] * (2 * _abi.MAX_STRATEGIES)
+        """Forget every call, count and failure. All ranks must then `attach` again."""
+        calls, counts = epoch % 2**31, [0] * (2 * _abi.MAX_STRATEGIES)
         self._driver.write(
-            self._state, _abi.STATE.pack(epoch << _abi.BLOCK_BITS, 0, 0, epoch % 2**31, *counts)
+            self._state, _abi.STATE.pack(epoch << _abi.BLOCK_BITS, 0, calls, 0, calls, *counts)
         )
         self.set_timeout(self.timeout_s)
         ctypes.memset(self._status, 0, ctypes.sizeof(self._status))
@@ -80,7 +80,7 @@ class Channel:
         scalars: Sequence[float],
         row: tuple[int, int] | None = None,
     ) -> None:
-        """`addresses` and `scalars` are in the order of Params. `row` is a graph table row's number and address."""
+        """`addresses` and `scalars` are in the order of Params. `row` is a table row's number and address."""
         row_number, row_address = row or (-1, 0)
         for prepared, header, chunk in launches:
             _abi.CALL_PARAMS.pack_into(

@@ -10,14 +10,6 @@ PACK_BYTES = 16
 WARP = 32
 DTYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32"}
 
-_QUANTS = {
-    "": "None",
-    "static_fp8": "StaticFp8",
-    "token_fp8": "TokenFp8",
-    "group_fp8": "GroupFp8",
-    "nvfp4": "Nvfp4",
-}
-
 
 class SourceSpec(NamedTuple):
     kind: str = "tensor"  # or "moe_finalize", or "moe_reduce"
@@ -59,7 +51,12 @@ class Geometry(NamedTuple):
     packs: int  # a thread
     team: int  # blocks a row
     blocks_per_sm: int  # the compiler holds registers down so that this many fit
-    loops: bool  # without the loop over rows, a launch has a team for every row, and a shorter critical path
+    loops: bool  # over rows; if not, a launch has a team for every row, and a shorter critical path
+    steward: bool = False  # an extra warp a block keeps the books (csrc/call.cuh)
+
+    @property
+    def block(self) -> int:
+        return self.threads + self.steward * WARP
 
 
 class KernelSpec(NamedTuple):
@@ -89,7 +86,7 @@ class KernelSpec(NamedTuple):
         return "_".join(["tpfuse", *filter(None, stages), DTYPES[dtype].lower()])
 
     def code(self) -> str:
-        dtype, hidden, source, sink = self.signature
+        (dtype, hidden, source, sink), geometry = self.signature, self.geometry
         types = {
             "Dtype": dtype,
             "ExpertWeight": source.weights,
@@ -99,24 +96,26 @@ class KernelSpec(NamedTuple):
         numbers = {
             "World": self.world,
             "Hidden": hidden,
-            "Threads": self.geometry.threads,
-            "Packs": self.geometry.packs,
-            "Team": self.geometry.team,
+            "Threads": geometry.threads,
+            "Packs": geometry.packs,
+            "Team": geometry.team,
             "TopK": source.top_k,
             "ScaleTileRows": FP4_TILE_ROWS.get(sink.layout, 1),
         }
         switches = {
-            "Loops": self.geometry.loops,
+            "Loops": geometry.loops,
+            "Steward": geometry.steward,
             "Cluster": self.cluster > 1,
             "WideIndex": source.wide_index,
             "Weighted": source.weights is not None,
+            "PackedScales": sink.layout == "ue8m0",
             "Shared": source.shared,
             "Bias": sink.bias,
             "PreNorm": sink.pre_weight is not None,
             "Residual": sink.residual,
             **{f"Writes{output.title()}": output in sink.outputs for output in ("sum", "residual", "norm")},
         }
-        quant = _QUANTS[sink.quant] + ("Ue8m0" if sink.layout == "ue8m0" else "")
+        quant = _class_name(sink.quant or "none")
         exchange = "NoExchange" if self.exchange == "none" else _class_name(self.exchange)
         cluster = f"CLUSTER_OF({self.cluster})" if self.cluster > 1 else ""
         lines = [
@@ -130,7 +129,7 @@ class KernelSpec(NamedTuple):
             f"  static constexpr Quant kQuant = Quant::k{quant};",
             "};",
             "}",
-            f"KERNEL({self.name}, Params, {self.geometry.threads}, {self.geometry.blocks_per_sm}, {cluster}) {{",
+            f"KERNEL({self.name}, Params, {geometry.block}, {geometry.blocks_per_sm}, {cluster}) {{",
             f"  collective<Spec, {_class_name(source.kind)}Source<Spec>, {exchange}<Spec>>(params);",
             "}",
         ]

@@ -265,7 +265,7 @@ class Dispatcher:
             x = reference.moe_reduce(x, weights, shared, scalars.routed_scale)
         total = self.run(ALL_REDUCE, Inputs(x), strategy=strategy)[0]
         assert total is not None
-        results = [total]
+        results: Outputs = [total]
         if sink != SinkSpec():
             quant = Quant(sink.quant, sink.layout, quant_scale) if sink.quant else None
             options = {"bias": bias, "pre_weight": pre_weight}

@@ -199,7 +199,7 @@ class Endpoint:
         return (time.perf_counter() - start) / times
 
     def _start_afresh(self) -> None:
-        """Collective. Forget all calls and failures. The vote keeps a fast rank from sending to a slow one's eraser."""
+        """Collective. Forget all calls and failures. No rank sends until all have emptied their workspaces."""
         assert self.channel is not None
         self.bootstrap.step("finishing the last calls", self.channel.runtime.synchronize)
         self.bootstrap.step("resetting the channel", self.channel.restart)
@@ -307,7 +307,7 @@ class Endpoint:
             self._empty_workspace()
 
     def close(self) -> None:
-        """Needs no peer. Those that still run learn of it at their next call, without waiting for a deadline."""
+        """Needs no peer. Those that still run learn of it at their next call, well before its deadline."""
         with self._owned:
             self._owned.callback(self.graphs.close)
             if self.channel is None:

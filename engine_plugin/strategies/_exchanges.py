@@ -21,7 +21,7 @@ def _one_copy(buffer: int, row: int, world: int) -> int:
 
 
 def _a_copy_for_each_rank(buffer: int, row: int, world: int) -> int:
-    return buffer // (row * world)
+    return buffer // (round_up(row, WARP) * world)
 
 
 def _two_halves_of_whole_spans(buffer: int, row: int, world: int) -> int:

@@ -1,25 +1,62 @@
-"""The shapes of block and team that a kernel is compiled for, from few tokens to many."""
+"""The shapes of block and team that a kernel is compiled for, from few tokens to many.
+
+With few tokens a call is one chain of latencies, which is shortest when each warp has a scheduler to itself:
+so a row is spread thinly over SMs. With many, each thread needs several loads in flight. A pull prefers few
+large blocks, because each block pays for its own system-scope releases.
+"""
+
+import math
+from typing import NamedTuple
 
 from engine_plugin.kernels._spec import WARP, Geometry, Signature
 
-_LARGEST_BLOCK = 1024
+_LARGEST_CLUSTER = 8
+# Up to this many threads an SM, each can have the registers to hold a pack from all ranks and all experts.
+_THREADS_PER_SM = 512
+_MOST_PACKS = 8
 
 
-def ladder(signature: Signature, exchange: str, world: int, has_clusters: bool) -> list[Geometry]:
-    """A call takes the first of these whose grid fits on the SMs at once. The last loops, so it always does."""
+class Rung(NamedTuple):
+    geometry: Geometry
+    packs_per_sm: float  # it is for messages up to this size
+
+
+def ladder(signature: Signature, exchange: str, has_clusters: bool) -> list[Rung]:
+    """A call takes the first rung that is meant for its size and fits. The last takes any size."""
+    pulls, exchanges = exchange.endswith("pull"), exchange != "none"
     if not signature.hidden:
-        if exchange.endswith("pull"):
-            return [Geometry(512, 2, 1, 2, True)]
-        return [Geometry(128, 1, 1, 2, False), Geometry(512, 1, 1, 2, False), Geometry(512, 2, 1, 2, True)]
-    spans = -(-signature.row_packs // WARP)
-    bulk = for_row(spans, 1, 2, _LARGEST_BLOCK, True)
-    if exchange.endswith("pull") or not (has_clusters or not signature.sink.normalizes):
-        return [bulk]
-    return [for_row(spans, min(8, -(-spans // 4)), 1, 256, False), for_row(spans, 2, 1, 1024, False), bulk]
+        if pulls:
+            return [Rung(_geometry(512, 4, loops=True), math.inf)]
+        return [
+            Rung(_geometry(128, 1, steward=True), 256),
+            Rung(_geometry(256, 2, steward=True), 1024),
+            Rung(_geometry(256, 4, loops=True), math.inf),
+        ]
+
+    spans = math.ceil(signature.row_packs / WARP)
+
+    def cover(team: int, packs: int, **options: bool) -> Geometry:
+        """The smallest block that covers its share of a row."""
+        while (warps := math.ceil(spans / (team * packs))) * WARP > _THREADS_PER_SM and packs < _MOST_PACKS:
+            packs *= 2
+        return _geometry(warps * WARP, packs, math.ceil(spans / (warps * packs)), **options)
+
+    bulk = Rung(cover(1, 4, loops=True), math.inf)
+    if pulls:
+        return [Rung(cover(1, 2, loops=True), 4096), bulk]
+    widest = (
+        min(_LARGEST_CLUSTER, math.ceil(spans / 2)) if has_clusters or not signature.sink.normalizes else 1
+    )
+    thin = [
+        Rung(cover(widest, 1, steward=exchanges), 256),
+        Rung(cover(min(widest, 2), 2, steward=exchanges), 1024),
+    ]
+    return [*(rung for rung in thin if rung.geometry.packs <= 2), bulk]
 
 
-def for_row(spans: int, team: int, packs: int, threads_per_sm: int, loops: bool) -> Geometry:
-    """The smallest block that covers its share of a row."""
-    while (threads := -(-spans // (team * packs)) * WARP) > _LARGEST_BLOCK:
-        packs *= 2
-    return Geometry(threads, packs, team, min(max(threads_per_sm // threads, 1), 16), loops)
+def _geometry(
+    threads: int, packs: int, team: int = 1, loops: bool = False, steward: bool = False
+) -> Geometry:
+    # A steward's registers count too, which tells in the smallest blocks.
+    blocks_per_sm = min(max(_THREADS_PER_SM // threads, 1), 6 if steward else 16)
+    return Geometry(threads, packs, team, blocks_per_sm, loops, steward)

@@ -16,7 +16,7 @@ class CapturedGraphs:
         self._release: Callable[[], None] = lambda: None
 
     def release(self) -> None:
-        """Collective. Unmap the peers' buffers of these graphs. If replayed after all, they copy their inputs."""
+        """Collective. Unmap the peers' buffers. If the graphs are replayed after all, they stage."""
         self._release()
 
 

@@ -23,15 +23,18 @@ class Launcher:
         self._rank, self._world, self._has_clusters = rank, world, arch >= 90
         self._buffer_packs = buffer_bytes(workspace_bytes) // PACK_BYTES
 
-    def specs(self, signature: Signature, exchange: str) -> list[KernelSpec]:
-        ladder = _geometry.ladder(signature, exchange, self._world, self._has_clusters)
+    def _variants(self, signature: Signature, exchange: str) -> list[tuple[KernelSpec, float]]:
+        """Each kernel, with the most packs that it is meant for."""
         world = 1 if exchange == LOCAL else self._world
-        return [KernelSpec(signature, exchange, world, geometry) for geometry in ladder]
+        return [
+            (KernelSpec(signature, exchange, world, geometry), packs_per_sm * self.sms)
+            for geometry, packs_per_sm in _geometry.ladder(signature, exchange, self._has_clusters)
+        ]
 
     def load(self, kernels: Iterable[tuple[Signature, str]]) -> None:
         """Load every variant of these signatures and exchanges, so that no later call has to."""
         if self.channel.runtime.loads_ahead:
-            specs = [spec for signature, exchange in kernels for spec in self.specs(signature, exchange)]
+            specs = [spec for kernel in kernels for spec, _ in self._variants(*kernel)]
             # Ranks that share a cache each start on a part of their own.
             start = len(specs) * self._rank // self._world
             self.channel.runtime.load(specs[start:] + specs[:start])
@@ -77,10 +80,10 @@ class Launcher:
 
     def _pick(self, signature: Signature, exchange: str, packs: int) -> tuple[KernelSpec, int, int]:
         """The variant, the message's rows in it, and how many teams are sure to be resident together."""
-        for spec in self.specs(signature, exchange):
+        for spec, most_packs in self._variants(signature, exchange):
             rows = max(-(-packs // spec.row_packs), 1)
             blocks = min(self.sms * spec.geometry.blocks_per_sm, _abi.MAX_BLOCKS)
-            if rows * spec.geometry.team <= blocks:
+            if packs <= most_packs and (spec.geometry.loops or rows * spec.geometry.team <= blocks):
                 break
         return spec, rows, blocks // spec.geometry.team
 

@@ -29,7 +29,8 @@ _BYTE_SIZE = pydantic.TypeAdapter(pydantic.ByteSize)
 _PREAMBLE = """\
 # A tpfuse plan. Each line names the strategy for messages up to that size.
 # plain: allreduce alone. fused: with a norm or MoE finalize.
-# eager: outside a CUDA graph. registered: in a graph whose input the peers read in place. graph: in any other.
+# eager: outside a CUDA graph. registered: in a graph whose input the peers read in place.
+# graph: in any other graph.
 """
 
 

@@ -18,7 +18,7 @@ Progress = Callable[[int, int], None]
 _ROW_BYTES = HIDDEN * torch.bfloat16.itemsize
 _QUICK_TOKENS = tuple(2**power for power in range(13))  # 8 KiB to 32 MiB
 _THOROUGH_TOKENS = tuple(sorted({round(2 ** (power / 2)) for power in range(29)}))  # to 128 MiB
-# A strategy keeps the next size too unless another is this much faster, so that noise does not shred the plan.
+# A strategy keeps the next size unless another is this much faster, so that noise does not shred the plan.
 _MARGIN = 1.02
 # One-shot only falls further behind as messages grow.
 _HOPELESS = 2.0
@@ -37,7 +37,7 @@ def tune(
     thorough: bool = False,
     progress: Progress | None = None,
 ) -> Plan:
-    """Collective. `strategies` says which may run in each mode. Every rank sees the same times, so gets the same plan."""
+    """Collective. `strategies` says which may run in each mode. All ranks share the times, so the plan."""
     sizes = _THOROUGH_TOKENS if thorough else _QUICK_TOKENS
 
     def slowest_rank(kind: str, tokens: int, candidates: list[Candidate]) -> dict[Candidate, float]:

@@ -30,15 +30,16 @@ CASES = [
     Case(1024, FP16, quant="static_fp8", outputs=("quant",), extremes=True),
     Case(1152, quant="group_fp8:row", extremes=True),
     Case(640, FP32, quant="group_fp8:column", outputs=("quant",)),
-    Case(1408, FP16, quant="group_fp8:ue8m0", extremes=True),
+    Case(1408, FP16, quant="group_fp8_pow2:ue8m0", extremes=True),
     Case(2880, quant="nvfp4:128x4", extremes=True),
     Case(528, FP16, quant="nvfp4:8x4", residual=False),
     Case(272, FP32, quant="nvfp4:linear", extremes=True),
     Case(1040, quant="nvfp4:128x4", outputs=("quant", "sum")),
     Case(512, bias=True, outputs=("sum",)),
     Case(512, outputs=("residual",)),
+    Case(384, quant="group_fp8_pow2:padded_column"),
     Case(32768),
-    Case(32768, FP32, quant="group_fp8:ue8m0"),
+    Case(32768, FP32, quant="group_fp8_pow2:ue8m0"),
     Case(8192, method=FINALIZE),
     Case(
         2048,
@@ -46,7 +47,7 @@ CASES = [
         top_k=6,
         expert_weights=BF16,
         routed_scale=2.5,
-        quant="group_fp8:ue8m0",
+        quant="group_fp8_pow2:ue8m0",
         extremes=True,
     ),
     Case(
@@ -98,7 +99,7 @@ def chunked(ctx, case):
     case.check(ctx, communicator(ctx, workspace_bytes="1MiB"), (141,), EXCHANGES)
 
 
-@pytest.mark.parametrize("case", [CASES[13], CASES[23]], ids=str)
+@pytest.mark.parametrize("case", [CASES[13], CASES[24]], ids=str)
 def test_chunks_keep_the_rows_and_scales_in_place(ranks, case):
     ranks.run(4, chunked, case)
 

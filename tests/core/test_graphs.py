@@ -45,6 +45,7 @@ def replayed(ctx, replays):
     for number, strategy in enumerate(EXCHANGES * 2):
         x = device_tensor((4 if number < 4 else 37, 4096), BF16)
         comm.all_reduce(x.zero_(), strategy=strategy)
+        comm.check()
         before = comm.stats()
         calls_a_graph = 1 + number % 3
         with comm.capture() as graphs, graph(ctx) as captured:

@@ -60,9 +60,8 @@ def assert_same_bits(actual, expected, what=""):
         differs &= ~(actual.float().isnan() & expected.float().isnan())
     if differs.any():
         at = tuple(differs.nonzero()[0].tolist())
-        raise AssertionError(
-            f"{what}: {int(differs.sum())} of {differs.numel()} differ; at {at}, {actual[at].item()} is not {expected[at].item()}"
-        )
+        first = f"at {at}, {actual[at].item()} is not {expected[at].item()}"
+        raise AssertionError(f"{what}: {int(differs.sum())} of {differs.numel()} differ; {first}")
 
 
 def assert_same_results(actual, expected, what=""):

@@ -1,12 +1,15 @@
 """Graph capture that reads the same on a GPU and on the emulator."""
 
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from engine_plugin.kernels._emulator import EmulatedRuntime
+
+_graphs = WeakSet()
 
 
 @contextmanager
@@ -16,12 +19,15 @@ def graph(ctx):
         with _HostGraph() as recorded:
             yield recorded
         return
-    captured = torch.cuda.CUDAGraph()
+    # Destroying a graph, as rebinding its name would, invalidates a capture that is under way.
+    earlier = list(_graphs)
+    _graphs.add(captured := torch.cuda.CUDAGraph())
     captured.capture_begin(capture_error_mode="thread_local")
     try:
         yield captured
     finally:
         captured.capture_end()
+        earlier.clear()
 
 
 class _HostGraph(TorchDispatchMode):

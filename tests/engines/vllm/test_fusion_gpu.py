@@ -75,6 +75,7 @@ def fused_fp8(ctx):
     *partials, residual = torch.randn(ctx.world + 1, TOKENS, HIDDEN).bfloat16().to(ctx.device)
     weight = (1 + 0.5 * torch.randn(HIDDEN)).bfloat16().to(ctx.device)
     quants = {"token": Quant.token_fp8()} | {name: Quant.group_fp8(name) for name in GROUP_LAYOUTS}
+    quants["deep_gemm"] = Quant.group_fp8("padded_column", power_of_two=True)
     for name, scale in STATIC_SCALES.items():
         quants[name] = Quant.static_fp8(torch.tensor([scale], device=ctx.device))
     outputs = {}
@@ -105,6 +106,10 @@ def vllm_fp8(name, norm, scale):
         return _custom_ops.scaled_fp8_quant(norm, use_per_token_if_dynamic=True)
     if name == "ue8m0":
         return fp8_utils.per_token_group_quant_fp8_packed_for_deepgemm(norm, 128, use_ue8m0=True)
+    if name == "deep_gemm":
+        return fp8_utils.per_token_group_quant_fp8(
+            norm, 128, column_major_scales=True, tma_aligned_scales=True, use_ue8m0=True
+        )
     return fp8_utils.per_token_group_quant_fp8(
         norm, 128, column_major_scales=name == "column", use_ue8m0=False
     )

@@ -68,10 +68,12 @@ def _compiled_op(node: Node) -> QuantSite | None:
     if any(node.kwargs.get(option) != wanted for option, wanted in _GROUP_OPTIONS.items()):
         return None
     if name == "_C.per_token_group_fp8_quant_packed.default":
-        return QuantSite(args["input"], "group_fp8", "ue8m0", None, quant, scale)
-    if name == "_C.per_token_group_fp8_quant.default" and not args["scale_ue8m0"]:
-        layout = "column" if args["dummy_is_scale_transposed"] else "row"
-        return QuantSite(args["input"], "group_fp8", layout, None, quant, scale)
+        return QuantSite(args["input"], "group_fp8_pow2", "ue8m0", None, quant, scale)
+    if name == "_C.per_token_group_fp8_quant.default":
+        column = "padded_column" if args["dummy_is_tma_aligned"] else "column"
+        layout = column if args["dummy_is_scale_transposed"] else "row"
+        kind = "group_fp8_pow2" if args["scale_ue8m0"] else "group_fp8"
+        return QuantSite(args["input"], kind, layout, None, quant, scale)
     return None
 
 

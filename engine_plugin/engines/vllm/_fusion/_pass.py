@@ -11,7 +11,7 @@ from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node, map_arg
 from vllm.compilation.passes.inductor_pass import InductorPass
 
-from engine_plugin._formats import FP4_GROUP, FP8_GROUP, quantized_layouts
+from engine_plugin._formats import group_size, quantized_layouts
 from engine_plugin._version import __version__
 
 from . import _graph, _match_norm, _match_quant
@@ -115,7 +115,7 @@ def _fits(quant: QuantSite, collective: Node) -> bool:
     width = x.shape[-1]
     if quant.given_scale is not None and not known_at(collective, quant.given_scale):
         return False
-    if width % {"group_fp8": FP8_GROUP, "nvfp4": FP4_GROUP}.get(quant.kind, 1):
+    if width % group_size(quant.kind):
         return False
     if quant.kind in ("token_fp8", "nvfp4") and not has_width(quant.input, width):
         return False

@@ -1,0 +1,125 @@
+"""NVRTC compiles the kernels for every architecture, and their PTX has the scopes that the protocols need."""
+
+import itertools
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import pytest
+import torch
+
+from engine_plugin._files import shipped
+from engine_plugin.kernels import _abi, _nvrtc
+from engine_plugin.kernels._spec import KernelSpec, Signature, SinkSpec, SourceSpec
+from engine_plugin.strategies._geometry import ladder
+from engine_plugin.strategies._selftest import NORM_SIGNATURE
+from tests.support.cases import BF16, EXCHANGES, FP16, FP32
+
+QUANTIZED = frozenset({"residual", "quant"})
+SIGNATURES = [
+    Signature(BF16),
+    Signature(
+        FP16,
+        2880,
+        SourceSpec("moe_finalize", 4, True, FP32, True),
+        SinkSpec(QUANTIZED, weight=FP16, quant="nvfp4", layout="128x4"),
+    ),
+    Signature(
+        FP32,
+        1024,
+        SourceSpec("moe_reduce", weights=FP32),
+        SinkSpec(QUANTIZED, True, FP32, True, FP32, "token_fp8"),
+    ),
+    Signature(
+        BF16,
+        7168,
+        sink=SinkSpec(QUANTIZED, residual=True, weight=FP32, quant="group_fp8_pow2", layout="ue8m0"),
+    ),
+]
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100, 103, 120])
+def test_every_stage_compiles(arch):
+    specs = []
+    for turn, (signature, exchange) in enumerate(itertools.product(SIGNATURES, (*EXCHANGES, "none"))):
+        rungs = ladder(signature, exchange, arch >= 90)
+        if (signature.hidden or exchange != "none") and (turn + arch // 10) % 2:
+            specs.append(
+                KernelSpec(signature, exchange, (2, 3, 8)[turn % 3], rungs[turn // 2 % len(rungs)].geometry)
+            )
+    with ThreadPoolExecutor(2) as pool:
+        for spec, binary in zip(
+            specs, pool.map(lambda spec: _nvrtc.compile_kernel(spec.code(), arch), specs), strict=True
+        ):
+            assert binary.startswith(b"\x7fELF") and spec.name.encode() in binary
+
+
+@cache
+def instructions(exchange, signature=NORM_SIGNATURE, arch=90):
+    spec = KernelSpec(signature, exchange, 4, ladder(signature, exchange, True)[0].geometry)
+    text = _nvrtc.compile_kernel(spec.code(), arch, "PTX").decode()
+    return re.findall(r"(?<![\w.%$])(?:ld|st|atom|red|griddepcontrol|cvt)\.[\w.:]+|%globaltimer", text)
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_peer_memory_is_accessed_at_system_scope(exchange):
+    found = instructions(exchange)
+    assert {
+        "ld.relaxed.sys.global.v4.u32",
+        "st.relaxed.sys.global.v4.u32",
+        "ld.relaxed.sys.global.u64",
+    } <= set(found)
+    assert not [name for name in found if ".nc" in name or ".volatile" in name]
+    # The only plain stores are the two outputs, and no atomic is meant for a peer.
+    packs = ladder(NORM_SIGNATURE, exchange, True)[0].geometry.packs
+    assert [name[-6:] for name in found if name.startswith("st.global")] in (
+        ["v4.u32"] * 2 * packs,
+        ["v4.b32"] * 2 * packs,
+    )
+    assert all(".gpu." in name for name in found if name.startswith(("atom", "red")))
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES[2:])
+def test_a_pulls_flags_release_and_acquire(exchange):
+    flags = [name for name in instructions(exchange) if name.startswith(("st.release.sys", "ld.acquire.sys"))]
+    kinds = [kind for kind, _ in itertools.groupby(name[:2] for name in flags)]
+    assert kinds[:4] == ["st", "ld", "st", "ld"]
+
+
+@pytest.mark.parametrize("exchange", EXCHANGES)
+def test_waits_have_a_clock_and_nothing_is_read_before_the_dependent_launch_wait(exchange):
+    found = instructions(exchange)
+    assert any(name.endswith("%globaltimer") for name in found)
+    early = [
+        name
+        for name in found[: found.index("griddepcontrol.wait")]
+        if name.startswith("ld.") and ".param" not in name
+    ]
+    # A pull reads its row of the graph table, which only the host writes.
+    assert [name[-2:] for name in early] == ["64"] * (4 if exchange.endswith("pull") else 0)
+
+
+def test_blackwell_converts_to_fp4_in_hardware():
+    assert "cvt.rn.satfinite.e2m1x2.f32" in instructions("none", SIGNATURES[1], 100)
+    assert "cvt.rn.satfinite.e2m1x2.f32" not in instructions("none", SIGNATURES[1], 90)
+
+
+def test_python_and_the_kernels_agree_on_the_layouts():
+    facts = {
+        "sizeof(Params)": _abi.CALL_PARAMS.size + _abi.CHANNEL_PARAMS.size,
+        "__builtin_offsetof(Params, state)": _abi.CALL_PARAMS.size,
+        "sizeof(Control)": _abi.CONTROL_BYTES,
+        "__builtin_offsetof(State, timeout_ns)": _abi.TIMEOUT_OFFSET,
+        "__builtin_offsetof(State, bytes) + sizeof(State::bytes)": _abi.STATE.size,
+        "sizeof(Status)": len(_abi.Status._fields) * torch.int64.itemsize,
+    }
+    code = "#include <params.cuh>\n" + "".join(
+        f"static_assert({name} == {value});\n" for name, value in facts.items()
+    )
+    subprocess.run(
+        ["c++", "-std=c++17", "-fsyntax-only", f"-I{shipped('csrc')}", "-xc++", "-"],
+        input=code,
+        text=True,
+        check=True,
+    )
