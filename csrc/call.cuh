@@ -1,7 +1,7 @@
 // One call on a channel: its epoch, the header that the ranks compare, and the only loop that waits for a
 // peer.
 //
-// Epoch. Every thread reads `progress` once. Each block adds its share, and the shares add up
+// Epoch. Every thread reads `progress` once. When done, each block adds its share, and the shares add up
 // to one epoch. A block adds only after all its threads have read, so every read in call n gives epoch n,
 // whichever of the other blocks' shares it includes; that is why a cached load will do.
 //
@@ -26,7 +26,6 @@ class Call {
       : params_(params),
         progress_(params.state->progress),
         failed_(params.state->failed),
-        ended_(params.state->ended),
         keeps_books_(keeps_books) {}
 
   // Also brings the parameters that locate these into the constant cache.
@@ -38,7 +37,7 @@ class Call {
   static DEVICE void run_steward(const Params& params) {
     Call call(params, true);
     call.greet(0);
-    call.check_in(ptx::block_index() / S::kTeam);
+    call.check_in(0);
     call.finish();
   }
 
@@ -61,17 +60,18 @@ class Call {
     ptx::store_system(slot, header(), is_greeter() && row == 0 && !failed_);
   }
 
-  // Counts the block and the call. An exchange calls this for each row, once its sends are on their way.
+  // Counts the call as begun. An exchange calls this for each row, once its sends are on their way.
   DEVICE void check_in(u32 row) {
-    if (row != ptx::block_index() / S::kTeam) return;
-    ptx::pass_counting_barrier(kAllThreads, keeps_books_ && ptx::thread_index() >= kAllThreads - kWarp);
-    if (!is_clerk()) return;
+    if (!is_clerk() || ptx::block_index() != 0 || row != 0) return;
     State& state = *params_.state;
-    ptx::add(&state.progress, ptx::block_index() ? 1 : (1u << kBlockBits) - (ptx::grid_blocks() - 1));
-    if (ptx::block_index() != 0) return;
     started_ = ptx::fetch_increment(&state.started);
     ptx::add(&state.calls[params_.strategy], params_.counted_bytes != 0);
     ptx::add(&state.bytes[params_.strategy], params_.counted_bytes);
+  }
+
+  // Tells the steward, if there is one, that this thread has all it needs from the peers.
+  DEVICE void check_out() const {
+    if constexpr (S::kSteward) ptx::pass_counting_barrier(kAllThreads, false);
   }
 
   // Repeats `poll` until it says that all has come, or the call fails. `missing` names a peer who has not.
@@ -91,15 +91,17 @@ class Call {
   DEVICE void sync_block() { failed_ = ptx::sync_threads_any(S::kThreads, failed_); }
 
   DEVICE void finish() {
+    if (!keeps_books_) return;
+    // Unless two calls overlap, every call that has begun before this one has been counted into the epoch.
+    if (is_clerk() && ptx::block_index() == 0 && started_ != epoch() % kCountLimit)
+      fail(Failure::kOverlap, rank(), 0);
     if (is_greeter() && heard_ != header()) {
       wait([&] { return is_current(heard_); }, [&] { return greeted(); });
       if (!failed_ && heard_ != header()) fail(Failure::kMismatch, greeted(), heard_);
     }
-    if (is_clerk() && ptx::block_index() == 0) {
-      // With no other call under way, as many have ended and been counted as had started before this one.
-      if (started_ != ended_ || started_ != epoch() % kCountLimit) fail(Failure::kOverlap, rank(), 0);
-      ptx::store_device(&params_.state->ended, (ended_ + 1) % kCountLimit);
-    }
+    ptx::pass_counting_barrier(kAllThreads, ptx::thread_index() >= kAllThreads - kWarp);
+    const u32 share = ptx::block_index() ? 1 : (1u << kBlockBits) - (ptx::grid_blocks() - 1);
+    if (is_clerk()) ptx::add(&params_.state->progress, share);
   }
 
  private:
@@ -108,7 +110,7 @@ class Call {
   static constexpr u32 kCountLimit = 1u << 31;
   static constexpr u32 kPollsPerCheck = 64;
   static constexpr u32 kEpochShift = 56;  // a peer is at most one call ahead, so eight bits of it are plenty
-  static_assert(kMaxBlocks < 1u << kBlockBits);
+  static_assert(kMaxBlocks < 1u << kBlockBits && !(S::kSteward && S::kLoops));
 
   // The first lanes of one warp each trade headers with one peer. The block's last thread counts.
   static DEVICE u32 greeted() { return ptx::thread_index() - S::kSteward * S::kThreads; }
@@ -160,7 +162,6 @@ class Call {
   const Params& params_;
   const u64 progress_;
   u32 failed_;  // not a bool, which would be converted, and so waited for, as soon as it is loaded
-  const u32 ended_;
   const bool keeps_books_;
   u64 heard_ = 0;
   u32 started_ = 0;

@@ -11,7 +11,6 @@ constexpr u32 kMaxStrategies = 8;
 struct alignas(16) State {
   u64 progress;  // the epoch, above a count of this call's finished blocks
   u32 failed;    // sticky
-  u32 ended;     // calls that have ended, modulo 2^31
   u64 timeout_ns;
   u64 unused[13];  // every block reads the line above; the atomics below stay off it
   u32 started;     // calls that have begun, modulo 2^31

@@ -1,6 +1,8 @@
 """Files: those that users write, those that ship with the package, and the cache folder."""
 
+import json
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,15 +30,31 @@ def cache_folder(chosen: Path | None) -> Path:
     return chosen or Path(os.environ.get("TPFUSE_CACHE_DIR") or platformdirs.user_cache_dir("tpfuse"))
 
 
+def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    """Both parsers would let the last of two equal keys win, and say nothing."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is given twice")
+    return dict(pairs)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        _mapping([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+        return super().construct_mapping(node, deep)
+
+
 def read_yaml(path: str | os.PathLike[str]) -> Any:
-    """Parse a YAML or JSON file. PyYAML reads the byte-order mark and the line endings itself."""
+    """Parse a YAML file, or JSON if it is so named. Both parsers see to byte-order marks and line endings."""
     try:
         with open(path, "rb") as file:
             content = file.read(LARGEST_FILE_BYTES + 1)
         if len(content) > LARGEST_FILE_BYTES:
-            raise ValueError(f"{path}: larger than the limit of 1 MiB")
-        return yaml.safe_load(content)
-    except (OSError, yaml.YAMLError) as error:
+            raise ValueError("larger than the limit of 1 MiB")
+        if Path(path).suffix.lower() == ".json":
+            return json.loads(content, object_pairs_hook=_mapping)
+        return yaml.load(content, _Loader)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from error
 
 

@@ -66,6 +66,7 @@ class Communicator:
         self.rank, self.world_size = bootstrap.rank, bootstrap.size
         self._endpoint = Endpoint(bootstrap, self.device, self.config, _backend or Backend(group))
         self._dispatcher, self._channel = self._endpoint.dispatcher, self._endpoint.channel
+        self._marks_ranges = self.config.nvtx and self.device.type == "cuda"
         self._lock = threading.RLock()
         self._unusable = ""  # "suspended" or "closed"
         self._last_stats: dict[str, Any] | None = None
@@ -352,6 +353,9 @@ class Communicator:
     ) -> list[Tensor | None]:
         with self._lock:
             self._require_usable()
+            if self._marks_ranges:
+                with torch.cuda.nvtx.range(f"tpfuse.{request.method}"):
+                    return self._dispatcher.run(request, inputs, scalars, out, strategy)
             return self._dispatcher.run(request, inputs, scalars, out, strategy)
 
     def _require_usable(self) -> None:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ByteSize, Field
+from pydantic import ByteSize, Field, field_validator
 
 from engine_plugin._files import Options, read_yaml, validated
 
@@ -26,6 +26,7 @@ class Config(Options):
         register_graph_buffers: Let graphs read the peers' inputs in place. Turn it off where graph memory
             may be remapped, or where ranks may replay different graphs at the same time.
         dependent_launch: Overlap each launch with the kernels around it, on sm_90 and later.
+        nvtx: Put an NVTX range around each call, for profilers.
         cache_dir: Where compiled kernels and tuned plans are kept.
     """
 
@@ -36,10 +37,18 @@ class Config(Options):
     tune: bool = True
     plan: Path | None = None
     transport: Literal["auto", "vmm", "ipc", "none"] = "auto"
-    workspace_bytes: ByteSize = Field(default=ByteSize(64 << 20), ge=1 << 20, le=2 << 30)
+    workspace_bytes: ByteSize = ByteSize(64 << 20)
     register_graph_buffers: bool = True
     dependent_launch: bool = True
+    nvtx: bool = False
     cache_dir: Path | None = None
+
+    @field_validator("workspace_bytes")
+    @classmethod
+    def _require_usable_size(cls, size: ByteSize) -> ByteSize:
+        if not 1 << 20 <= size <= 2 << 30:
+            raise ValueError(f"must be from 1 MiB to 2 GiB, not {size.human_readable()}")
+        return size
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:

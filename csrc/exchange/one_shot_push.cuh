@@ -41,8 +41,10 @@ class OneShotPush {
           packs[first + b] = sum_in_order<typename S::Dtype, kWorld>(&parts[b * kWorld]);
         }
       }
-      sink.consume(tile, packs, operands,
-                   [&] { inbox.template clear<S::kPacks * kWorld>(slots, is_foreign); });
+      sink.consume(tile, packs, operands, [&] {
+        call.check_out();
+        inbox.template clear<S::kPacks * kWorld>(slots, is_foreign);
+      });
       if (!tile.advance()) break;
       inputs = source.prefetch(tile);
       operands = sink.prefetch(tile);

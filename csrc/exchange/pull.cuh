@@ -16,6 +16,8 @@
 
 template <class S>
 class Pull {
+  static_assert(!S::kSteward);
+
  public:
   // The host fills the table, not an earlier kernel, so this may run before the dependent-launch wait.
   DEVICE explicit Pull(const Params& params) : params_(params) {

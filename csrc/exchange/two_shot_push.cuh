@@ -50,7 +50,10 @@ class TwoShotPush {
 
       Pack* const sums = inbox.slot(second_half + tile.span(0));
       inbox.receive(packs, sums, owner);
-      sink.consume(tile, packs, operands, [&] { inbox.template clear<S::kPacks>(sums, is_foreign); });
+      sink.consume(tile, packs, operands, [&] {
+        call.check_out();
+        inbox.template clear<S::kPacks>(sums, is_foreign);
+      });
       if (!tile.advance()) break;
       inputs = source.prefetch(tile);
       operands = sink.prefetch(tile);

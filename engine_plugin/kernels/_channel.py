@@ -63,9 +63,7 @@ class Channel:
     def restart(self, epoch: int = 0) -> None:
         """Forget every call, count and failure. All ranks must then `attach` again."""
         calls, counts = epoch % 2**31, [0] * (2 * _abi.MAX_STRATEGIES)
-        self._driver.write(
-            self._state, _abi.STATE.pack(epoch << _abi.BLOCK_BITS, 0, calls, 0, calls, *counts)
-        )
+        self._driver.write(self._state, _abi.STATE.pack(epoch << _abi.BLOCK_BITS, 0, 0, calls, *counts))
         self.set_timeout(self.timeout_s)
         ctypes.memset(self._status, 0, ctypes.sizeof(self._status))
 

@@ -199,7 +199,7 @@ class Endpoint:
         return (time.perf_counter() - start) / times
 
     def _start_afresh(self) -> None:
-        """Collective. Forget all calls and failures. No rank sends until all have emptied their workspaces."""
+        """Collective. Forget all calls and failures. No rank sends until all are empty."""
         assert self.channel is not None
         self.bootstrap.step("finishing the last calls", self.channel.runtime.synchronize)
         self.bootstrap.step("resetting the channel", self.channel.restart)

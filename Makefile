@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CSRC := $(shell find csrc -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
+
+.PHONY: test run lint format
+
+test: .venv/.installed
+	$(BIN)/pytest $(ARGS)
+
+run: .venv/.installed
+	$(BIN)/python examples/vllm_generate.py $(ARGS)
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)
+	$(BIN)/mypy
+
+format: .venv/.installed
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CSRC)
+
+# vLLM goes first, since it decides the version of torch.
+.venv/.installed: pyproject.toml tools/install_vllm.py
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade pip
+	$(BIN)/python tools/install_vllm.py
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[dev]'
+	touch $@

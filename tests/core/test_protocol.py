@@ -1,0 +1,294 @@
+"""The protocols under a hostile scheduler: late stores, early launches, late ranks, and wrapping epochs."""
+
+import random
+import shutil
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine_plugin import CollectiveError, CollectiveMismatch, CollectiveTimeout, reference
+from engine_plugin._files import shipped
+from engine_plugin.kernels import _emulator
+from engine_plugin.kernels._spec import Signature, SourceSpec
+from engine_plugin.strategies._dispatcher import ALL_REDUCE
+from engine_plugin.strategies._operation import Inputs, Request, Scalars
+from engine_plugin.strategies._selftest import NORM, NORM_SIGNATURE
+from tests.support.cases import BF16, EXCHANGES, assert_same_bits
+from tests.support.simulation import QueueingRuntime, Simulation
+
+HIDDEN, EPS = 1024, 1e-5
+FUSED = NORM_SIGNATURE._replace(hidden=HIDDEN)
+MOE = Request("moe_finalize_norm", NORM.outputs)
+EPOCHS = (0, 254, 2**31 - 4, 2**32 - 4, 2**52 - 4)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Two calls, A to B and B back to A. So each reads what the last wrote, and overwrites what it read."""
+
+    operation: str
+    tokens: int
+    strategies: tuple
+    mode: str = "eager"  # or "staged" or "registered": captured at its first use, and replayed
+    late_rank: int | None = None
+
+
+class Program:
+    """Runs steps on the simulation and on reference.py."""
+
+    def __init__(self, simulation, seed):
+        self.simulation, self.world = simulation, len(simulation.channels)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.weight = self.draw(HIDDEN)
+        self.tensors, self.expected, self.graphs = {}, {}, {}
+
+    def draw(self, *shape):
+        return torch.randn(shape, generator=self.generator).to(BF16)
+
+    def add(self, step):
+        if step.tokens not in self.tensors:
+            # For each rank: A, B and a residual, which keeps the ranks' values apart.
+            values = self.draw(self.world, 3, step.tokens, HIDDEN)
+            index = torch.arange(step.tokens, dtype=torch.int32).flip(0)[:, None].contiguous()
+            self.tensors[step.tokens], self.expected[step.tokens] = (values, index), values.clone()
+        if step.late_rank is not None:
+            self.simulation.delay(step.late_rank % self.world, 200e-6)
+        if step.mode == "eager":
+            self.launch(step)
+        else:
+            if step not in self.graphs:
+                self.load()
+                with self.simulation.capture(step.mode == "registered") as self.graphs[step]:
+                    self.launch(step)
+            for launch in self.graphs[step]:
+                launch()
+        self.predict(step)
+
+    def load(self):
+        for dispatcher in self.simulation.dispatchers:
+            dispatcher.load(Signature(BF16), FUSED, FUSED._replace(source=SourceSpec("moe_finalize", 1)))
+
+    def launch(self, step):
+        values, index = self.tensors[step.tokens]
+        for dispatcher, own in zip(self.simulation.dispatchers, values, strict=True):
+            for source, strategy in enumerate(step.strategies):
+                x, target, residual = own[source], own[1 - source], own[2]
+                if step.operation == "plain":
+                    dispatcher.run(ALL_REDUCE, Inputs(x), Scalars(), {"sum": target}, strategy)
+                    continue
+                request, choices = (MOE, index) if step.operation == "moe" else (NORM, None)
+                inputs = Inputs(x, choices, residual=residual, weight=self.weight)
+                dispatcher.run(
+                    request, inputs, Scalars(eps=EPS), {"norm": target, "residual": residual}, strategy
+                )
+
+    def predict(self, step):
+        values, index = self.expected[step.tokens], self.tensors[step.tokens][1]
+        for source in range(2):
+            parts = list(values[:, source])
+            if step.operation == "moe":
+                parts = [reference.moe_finalize(part, index, None) for part in parts]
+            total = reference.all_reduce(parts)
+            for own in values:
+                if step.operation == "plain":
+                    own[1 - source] = total
+                else:
+                    result = reference.sink(total, own[2], self.weight, EPS)
+                    own[1 - source], own[2] = result.norm, result.residual
+
+    def check(self, seed):
+        assert self.simulation.run(seed) == [None] * self.world
+        for tokens, (values, _) in self.tensors.items():
+            assert_same_bits(values, self.expected[tokens], f"{tokens} tokens")
+
+
+def run_program(world, epoch, steps, seed, **options):
+    with Simulation(world, epoch=epoch, **options) as simulation:
+        program = Program(simulation, seed)
+        for step in steps:
+            program.add(step)
+        program.check(seed)
+
+
+def steps(operations, token_counts):
+    return st.builds(
+        Step,
+        st.sampled_from(operations),
+        st.sampled_from(token_counts),
+        st.tuples(st.sampled_from(EXCHANGES), st.sampled_from(EXCHANGES)),
+        st.sampled_from(["eager", "staged", "registered"]),
+        st.none() | st.integers(0, 7),
+    )
+
+
+@pytest.mark.parametrize(
+    ("world", "operations", "token_counts", "examples"),
+    [(3, ("fused", "plain", "moe"), (1, 3, 9, 70), 30), (8, ("fused", "plain"), (1, 4), 10)],
+)
+def test_any_sequence_of_calls_gives_the_reference_bits(world, operations, token_counts, examples):
+    @settings(max_examples=examples)
+    @given(
+        st.sampled_from(EPOCHS),
+        st.lists(steps(operations, token_counts), min_size=2, max_size=4),
+        st.randoms(),
+    )
+    def check(epoch, distinct, dice):
+        run_program(world, epoch, distinct + dice.choices(distinct, k=3), dice.randrange(2**32))
+
+    check()
+
+
+@pytest.mark.parametrize("epoch", EPOCHS)
+@pytest.mark.parametrize("strategy", EXCHANGES)
+def test_epochs_wrap(epoch, strategy):
+    modes = ("eager", "registered") * 4
+    run_program(
+        3,
+        epoch,
+        [Step("fused", 1, (strategy,) * 2, mode, turn) for turn, mode in enumerate(modes)],
+        epoch % 97,
+    )
+
+
+# Each fault: the file, the right text, the wrong text, and a strategy that it breaks.
+FAULTS = {
+    "a missing clear": (
+        "exchange/inbox.cuh",
+        "all_ones(), was_received(i)",
+        "all_ones(), false",
+        "one_shot_push",
+    ),
+    "one buffer in place of two": ("call.cuh", "(2 * kind + parity())", "(2 * kind)", "one_shot_push"),
+    "a dropped release": ("exchange/pull.cuh", "ptx::store_release(", "ptx::store_system(", "two_shot_pull"),
+    "an epoch that a graph freezes": (
+        "exchange/pull.cuh",
+        "call.epoch() + 1",
+        "call.params().header",
+        "two_shot_pull",
+    ),
+    "a read before the dependent-launch wait": (
+        "kernel.cuh",
+        "  await_turn();\n  exchange",
+        "  ptx::let_next_kernel_start();\n  exchange",
+        "two_shot_push",
+    ),
+    "no done-reading handshake": (
+        "exchange/one_shot_pull.cuh",
+        "this->await(call, this->kDoneReading);",
+        "",
+        "one_shot_pull",
+    ),
+}
+
+
+def stress(strategy, **options):
+    for seed in range(12):
+        dice = random.Random(seed)
+        modes = ("registered", "staged", "registered", "eager")
+        program = [
+            Step("fused", 3, (strategy,) * 2, mode, dice.choice([None, None, 0, 1])) for mode in modes * 2
+        ]
+        run_program(3, 0, program, seed, **options)
+
+
+@pytest.mark.parametrize("strategy", EXCHANGES)
+def test_the_stress_program_passes(strategy):
+    stress(strategy)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_stress_program_catches_a_planted_fault(fault, tmp_path, monkeypatch):
+    name, right, wrong, strategy = FAULTS[fault]
+    path = shutil.copytree(shipped("csrc"), tmp_path / "csrc") / name
+    assert path.read_text().count(right) == 1
+    path.write_text(path.read_text().replace(right, wrong))
+    monkeypatch.setattr(_emulator, "shipped", tmp_path.joinpath)
+
+    class Faulty(QueueingRuntime):
+        def _compiler(self):
+            return super()._compiler(), FAULTS[fault]
+
+    with pytest.raises(AssertionError):
+        stress(strategy, runtime=Faulty)
+
+
+@pytest.mark.parametrize("world", [2, 3, 8])
+@pytest.mark.parametrize("strategy", EXCHANGES)
+def test_bytes_on_the_link_are_at_their_floor(world, strategy):
+    step = Step("plain", 24, (strategy,) * 2, "registered")
+    with Simulation(world, workspace_bytes=4 << 20) as simulation:
+        program = Program(simulation, 0)
+        program.add(step)
+        program.check(0)
+        sent = [channel.runtime.remote_bytes() / 2 for channel in simulation.channels]
+    message = 24 * HIDDEN * BF16.itemsize
+    floor = (world - 1) * message if strategy.startswith("one") else 2 * message * (world - 1) / world
+    # A header to each peer, and from a pull's two blocks, three flags.
+    assert sent == [floor + (world - 1) * 8 * (4 if strategy.endswith("pull") else 1)] * world
+
+
+def one_call(simulation, rank, strategy, tokens=3, request=NORM):
+    x, weight = torch.ones(tokens, HIDDEN, dtype=BF16), torch.ones(HIDDEN, dtype=BF16)
+    inputs = Inputs(x, residual=x, weight=weight) if request is NORM else Inputs(x)
+    return inputs, simulation.dispatchers[rank].run(request, inputs, Scalars(eps=EPS), None, strategy)
+
+
+@pytest.mark.parametrize("strategy", EXCHANGES)
+def test_a_lost_rank_is_named_and_nothing_more_is_sent(strategy):
+    with Simulation(3, epoch=41) as simulation:
+        kept = [one_call(simulation, rank, strategy) for rank in (0, 2)]
+        first, _, third = simulation.run(0)
+        assert isinstance(first, CollectiveTimeout) and isinstance(third, CollectiveTimeout)
+        assert (
+            f"rank 2 waited 1 s for rank 1 in call 42 (all_reduce_norm of 3072 bf16 values by {strategy})"
+            in str(third)
+        )
+        assert all(outputs[2].isnan().all() for _, outputs in kept)
+
+        sent = simulation.channels[0].runtime.remote_bytes()
+        simulation.channels[0].set_timeout(1e6)
+        kept = [one_call(simulation, 0, name) for name in EXCHANGES]
+        assert str(simulation.run(1)[0]) == str(first)
+        assert simulation.channels[0].runtime.remote_bytes() == sent
+
+
+@pytest.mark.parametrize("strategy", EXCHANGES)
+def test_a_rank_that_is_late_within_the_deadline_is_waited_for(strategy):
+    with Simulation(3, timeout_s=600) as simulation:
+        program = Program(simulation, 0)
+        simulation.delay(1, 300)
+        program.add(Step("fused", 3, (strategy,) * 2))
+        program.check(0)
+
+
+@pytest.mark.parametrize("ours", EXCHANGES)
+@pytest.mark.parametrize(
+    "change",
+    [{"tokens": 1}, {"tokens": 0}, {"request": ALL_REDUCE}, *({"strategy": name} for name in EXCHANGES)],
+    ids=str,
+)
+def test_ranks_that_disagree_all_fail_at_once(ours, change):
+    theirs = {"strategy": ours} | change
+    with Simulation(3, timeout_s=1e6) as simulation:
+        kept = [
+            one_call(simulation, rank, **(theirs if rank == 1 else {"strategy": ours})) for rank in range(3)
+        ]
+        failures = simulation.run(len(kept))
+    expected = type(None) if theirs == {"strategy": ours} else CollectiveMismatch
+    assert [type(failure) for failure in failures] == [expected] * 3
+
+
+def test_two_calls_of_one_channel_that_overlap_are_an_error():
+    for seed in range(8):
+        with Simulation(3) as simulation:
+            kept = []
+            for rank, channel in enumerate(simulation.channels):
+                simulation.delay(rank, 1e-3 * rank)
+                kept.append(one_call(simulation, rank, "one_shot_push"))
+                channel.runtime.stream += 1_000_000 * (rank == 0)
+                kept.append(one_call(simulation, rank, "one_shot_push"))
+            failure = simulation.run(seed)[0]
+            assert type(failure) is CollectiveError and "overlapped another call" in str(failure), seed

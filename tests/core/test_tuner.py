@@ -1,0 +1,97 @@
+"""Tuning: one plan for all ranks, made of the winners, and kept for the next start."""
+
+import math
+
+import pytest
+import torch
+
+from engine_plugin._files import cache_folder
+from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.strategies import _tuner
+from engine_plugin.strategies._backend import Backend
+from engine_plugin.strategies._exchanges import STRATEGIES
+from tests.support.cases import BF16, be_late, new_communicator
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+def modelled(ctx):
+    def stopwatch(kind, tokens, candidates):
+        def cost(mode, name):
+            if name == "backend":
+                # It wins in a window, for plain calls in graphs. Only rank 1 sees it lose at 16 tokens.
+                wins = kind == "plain" and mode != "eager" and (16 if ctx.rank == 0 else 32) <= tokens <= 64
+                return 1 if wins else 1e6
+            staging = 0 if mode == "registered" else tokens
+            return {"one_shot_push": 2 + 3 * tokens, "two_shot_push": 8 + 1.5 * tokens}.get(
+                name, 200 + tokens + staging + name.startswith("one")
+            )
+
+        return [cost(*candidate) for candidate in candidates]
+
+    ticks = []
+    contenders = dict.fromkeys(("eager", "graph", "registered"), STRATEGIES)
+    plan = _tuner.tune(
+        Bootstrap(ctx.group, ctx.device),
+        stopwatch,
+        contenders,
+        "nvlink",
+        progress=lambda *tick: ticks.append(tick),
+    )
+    assert ticks[-1][0] == ticks[-1][1] == len(ticks)
+    return plan
+
+
+def test_the_plan_takes_each_sizes_winner_on_the_slowest_rank(ranks):
+    first, second = ranks.run(2, modelled)
+    assert first == second
+    assert (
+        first.rules["plain", "eager"]
+        == first.rules["fused", "graph"]
+        == ((45 * KIB, "one_shot_push"), (math.inf, "two_shot_push"))
+    )
+    assert first.rules["plain", "registered"] == (
+        (45 * KIB, "one_shot_push"),
+        (181 * KIB, "two_shot_push"),
+        (724 * KIB, "backend"),
+        (2896 * KIB, "two_shot_push"),
+        (math.inf, "two_shot_pull"),
+    )
+
+
+class Rigged(Backend):
+    """It skips the work for messages of 2 to 8 MiB, and so wins there. It dawdles over the rest."""
+
+    def __init__(self, ctx):
+        super().__init__(ctx.group)
+        self.capturable, self.calls, self._ctx = True, 0, ctx
+
+    def all_reduce(self, x):
+        self.calls += 1
+        be_late(self._ctx, 0 if 2 * MIB <= x.nbytes <= 8 * MIB else 200)
+        return x
+
+
+def against_a_rigged_backend(ctx, folder):
+    def start(**options):
+        backend = Rigged(ctx)
+        with new_communicator(ctx, backend, tune=True, cache_dir=folder / str(ctx.rank), **options) as comm:
+            timed, served = backend.calls > 1, []
+            for size in (8 * KIB, 256 * KIB, 8 * MIB, 32 * MIB):
+                comm.all_reduce(torch.zeros(size // 2, dtype=BF16, device=ctx.device))
+                served.append(comm.stats()["strategies"]["backend"]["calls"])
+            return timed, served, comm.stats()["plan"]
+
+    (folder / str(ctx.rank)).mkdir()
+    (folder / str(ctx.rank) / "kernels").symlink_to(cache_folder(None) / "kernels")
+    return start(workspace_bytes="64MiB"), start(workspace_bytes="64MiB"), start(deterministic=True)[:2]
+
+
+@pytest.mark.gpu
+def test_the_backend_gets_the_sizes_that_it_wins_and_the_plan_is_cached(ranks, tmp_path):
+    first, second = ranks.run(2, against_a_rigged_backend, tmp_path)
+    cold, warm, deterministic = first
+    assert first == second
+    assert cold[:2] == (True, [0, 0, 1, 1])
+    assert warm == (False, *cold[1:])
+    assert deterministic == (False, [0, 0, 0, 0])

@@ -1,0 +1,111 @@
+"""All ranks in one process, under the emulator's seeded scheduler and virtual clock.
+
+Calls go through the real dispatcher, but their launches only queue. `run` then interleaves the ranks' threads
+at random, lands stores late, and starts each kernel as early as a dependent launch may.
+"""
+
+import ctypes
+import itertools
+import types
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from engine_plugin._cache import Cache
+from engine_plugin._files import cache_folder
+from engine_plugin.kernels._channel import Channel
+from engine_plugin.kernels._emulator import EmulatedRuntime
+from engine_plugin.memory._host_driver import HostDriver
+from engine_plugin.strategies._dispatcher import Dispatcher
+from engine_plugin.strategies._exchanges import EXCHANGES
+from engine_plugin.strategies._launcher import Launcher
+
+_streams = itertools.count(1)
+
+
+class QueueingRuntime(EmulatedRuntime):
+    def __init__(self):
+        super().__init__(Cache(cache_folder(None) / "kernels"))
+        self.stream, self.delay_ns = next(_streams), 0
+
+    def submit(self, prepared, params):
+        self.enqueue(self.stream, prepared, params, self.delay_ns)
+        self.delay_ns = 0
+
+    def own(self, address, size):
+        self.scheduler.emulator_own_memory(*map(ctypes.c_uint64, (self.stream, address, size)))
+
+    def remote_bytes(self):
+        self.scheduler.emulator_remote_bytes.restype = ctypes.c_uint64
+        return self.scheduler.emulator_remote_bytes(ctypes.c_uint64(self.stream))
+
+
+class Table:
+    """A graph table. In one address space, every rank's input is already mapped."""
+
+    def __init__(self, world):
+        self.rows = torch.zeros(256, world, dtype=torch.int64)
+        self._claimed = [0] * world
+
+    def registry(self, rank, runtime):
+        def claim(address, size, allowed):
+            row = self._claimed[rank]
+            self._claimed[rank] += 1
+            self.rows[row, rank] = address * allowed
+            runtime.own(address, size)
+            return row, self.rows[row].data_ptr()
+
+        return types.SimpleNamespace(claim=claim)
+
+
+class Simulation:
+    def __init__(
+        self, world, *, epoch=0, sms=2, workspace_bytes=1 << 20, timeout_s=1.0, runtime=QueueingRuntime
+    ):
+        self._resources, driver = ExitStack(), HostDriver()
+        self._table = Table(world)
+        workspaces = [driver.allocate(workspace_bytes) for _ in range(world)]
+        self.channels, self.dispatchers = [], []
+        for rank, workspace in enumerate(workspaces):
+            self._resources.callback(driver.free, workspace)
+            channel = Channel(runtime(), driver, rank, timeout_s)
+            self._resources.callback(channel.close)
+            self._resources.callback(
+                channel.runtime.scheduler.emulator_forget, ctypes.c_uint64(channel.runtime.stream)
+            )
+            channel.restart(epoch)
+            channel.attach(workspaces, workspace_bytes)
+            channel.runtime.own(workspace, workspace_bytes)
+            channel.runtime.own(channel._state, 4096)
+            dispatcher = Dispatcher(torch.device("cpu"), types.SimpleNamespace(capturable=False), False)
+            dispatcher.launcher = Launcher(channel, rank, world, sms, 90, workspace_bytes)
+            dispatcher.adopt(tuple(EXCHANGES), None)
+            self.channels.append(channel)
+            self.dispatchers.append(dispatcher)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._resources.close()
+
+    @contextmanager
+    def capture(self, registers):
+        """Yields a list of launches; call each to replay. Their signatures must be loaded."""
+        launches = EmulatedRuntime.recording = []
+        for rank, dispatcher in enumerate(self.dispatchers):
+            dispatcher.registry = (
+                self._table.registry(rank, self.channels[rank].runtime) if registers else None
+            )
+        try:
+            yield launches
+        finally:
+            EmulatedRuntime.recording = None
+
+    def delay(self, rank, seconds):
+        self.channels[rank].runtime.delay_ns = round(seconds * 1e9)
+
+    def run(self, seed):
+        """Returns each rank's failure, or None."""
+        self.channels[0].runtime.scheduler.emulator_run(ctypes.c_uint64(seed + 1))
+        return [channel.failure() for channel in self.channels]
