@@ -57,7 +57,8 @@ class Call {
   DEVICE void greet(u32 row) const {
     if (!keeps_books_) return;
     u64* slot = &control(greeted() % kMaxRanks).headers[parity()][rank()];
-    ptx::store_system(slot, header(), is_greeter() && row == 0 && !failed_);
+    // If another thread has already found a mismatch in this very call, the peers still need to see it too.
+    ptx::store_system(slot, header(), is_greeter() && row == 0 && (!failed_ || failed_ == failure_mark()));
   }
 
   // Counts the call as begun. An exchange calls this for each row, once its sends are on their way.
@@ -119,6 +120,7 @@ class Call {
     return keeps_books_ && ptx::block_index() == 0 && greeted() < S::kWorld && greeted() != rank();
   }
 
+  DEVICE u32 failure_mark() const { return u32(epoch()) | kCountLimit; }
   DEVICE u32 parity() const { return u32(epoch()) & 1; }
   DEVICE u64 header() const { return params_.header | epoch() << kEpochShift; }
   DEVICE u64 header_from(u32 peer) const { return ptx::load_system(&own_control().headers[parity()][peer]); }
@@ -149,7 +151,7 @@ class Call {
   DEVICE void fail(Failure failure, u32 peer, u64 peer_header) {
     failed_ = true;
     if (ptx::fetch_increment(&params_.state->reporters)) return;
-    ptx::store_device(&params_.state->failed, 1);
+    ptx::store_device(&params_.state->failed, failure_mark());
     Status& status = *params_.status;
     ptx::store_system(&status.peer, peer);
     ptx::store_system(&status.epoch, epoch());

@@ -10,7 +10,7 @@ constexpr u32 kMaxStrategies = 8;
 // A rank's private device memory.
 struct alignas(16) State {
   u64 progress;  // the epoch, above a count of this call's finished blocks
-  u32 failed;    // sticky
+  u32 failed;    // sticky: zero, or a mark of the call that failed
   u64 timeout_ns;
   u64 unused[13];  // every block reads the line above; the atomics below stay off it
   u32 started;     // calls that have begun, modulo 2^31

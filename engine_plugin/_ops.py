@@ -4,9 +4,9 @@ An op names its communicator, so that a compiled graph can be cached across proc
 tensors. The `_norm` ops always return five, with no elements in those that were not asked for.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -14,14 +14,8 @@ from torch import Tensor
 
 from engine_plugin.strategies._operation import OUTPUTS, Inputs, Request, Scalars, examine
 
-
-class _Server(Protocol):
-    def _run(
-        self, request: Request, inputs: Inputs, scalars: Scalars, out: Any, strategy: str | None
-    ) -> list[Tensor | None]: ...
-
-
-communicators: WeakValueDictionary[str, _Server] = WeakValueDictionary()
+# The open communicators, by name.
+communicators: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 _SOURCES = {
     "all_reduce": "Tensor x",
@@ -44,33 +38,36 @@ _library = torch.library.Library("tpfuse", "DEF")
 
 
 def call(
-    comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None
-) -> list[Tensor | None]:
+    comm: str,
+    request: Request,
+    inputs: Inputs,
+    scalars: Scalars,
+    out: Mapping[str, Tensor] | None,
+    strategy: str | None,
+) -> list[Any]:
     """What a communicator's method does under torch.compile."""
     x, index, weights, shared, bias, pre_weight, residual, weight, quant_scale = inputs
     source: tuple[object, ...] = (x,)
     if request.method.startswith("moe_"):
         source = (x, *(() if index is None else (index,)), weights, shared, scalars.routed_scale)
     op = getattr(torch.ops.tpfuse, request.method)
-    if not request.method.endswith("_norm"):
-        return [op(*source, comm, strategy), None, None, None, None]
-    sink = (residual, weight, scalars.eps, comm, scalars.weight_bias, bias, pre_weight)
-    results = op(
-        *source, *sink, request.quant, request.layout, quant_scale, ",".join(request.outputs), strategy
-    )
-    has_scale = "quant" in request.outputs and request.quant != "static_fp8"
-    return [
-        results[place] if name in request.outputs or (name == "scale" and has_scale) else None
-        for place, name in enumerate(OUTPUTS)
-    ]
+    if request.method.endswith("_norm"):
+        sink = (residual, weight, scalars.eps, comm, scalars.weight_bias, bias, pre_weight)
+        quant = (request.quant, request.layout, quant_scale)
+        returned = op(*source, *sink, *quant, ",".join(request.outputs), strategy)
+        has_scale = "quant" in request.outputs and request.quant != "static_fp8"
+        results = {name: returned[OUTPUTS.index(name)] for name in (*request.outputs, *["scale"] * has_scale)}
+    else:
+        results = {"sum": op(*source, comm, strategy)}
+    for name, buffer in (out or {}).items():
+        results[name] = buffer.copy_(results[name])
+    return [results.get(name) for name in OUTPUTS]
 
 
-def _run(
-    comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None
-) -> list[Tensor | None]:
+def _run(comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None) -> Any:
     if (communicator := communicators.get(comm)) is None:
         raise ValueError(f"comm: no open communicator is named {comm!r}")
-    return communicator._run(request, inputs, scalars, None, strategy)
+    return communicator._call(request, inputs, scalars, None, strategy)
 
 
 def _pretend(

@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from engine_plugin import _ops
 from engine_plugin._files import validated
@@ -23,7 +24,7 @@ from engine_plugin.strategies._dispatcher import ALL_REDUCE
 from engine_plugin.strategies._endpoint import Endpoint
 from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.strategies._graphs import CapturedGraphs
-from engine_plugin.strategies._operation import OUTPUTS, Inputs, Request, Scalars
+from engine_plugin.strategies._operation import Inputs, Request, Scalars
 from engine_plugin.strategies._plan import Plan
 from engine_plugin.strategies._tuner import Progress
 
@@ -80,7 +81,11 @@ class Communicator:
 
     def all_reduce(self, x: Tensor, *, out: Tensor | None = None, strategy: str | None = None) -> Tensor:
         """The sum of `x` over the ranks. `out` may be `x`."""
-        return self._sum(ALL_REDUCE, Inputs(x), _NO_SCALARS, out, strategy)
+        inputs = (x, None, None, None, None, None, None, None, None)
+        total: Tensor = self._call(
+            ALL_REDUCE, inputs, _NO_SCALARS, None if out is None else {"sum": out}, strategy
+        )[0]
+        return total
 
     def all_reduce_norm(
         self,
@@ -108,9 +113,7 @@ class Communicator:
             out: Buffers for any of the outputs, and for "scale". One may be `x` or `residual`.
         """
         tensors = (x, None, None, None, bias, pre_weight, residual, weight)
-        return self._norm(
-            "all_reduce_norm", tensors, Scalars(1.0, eps, weight_bias), quant, outputs, out, strategy
-        )
+        return self._norm("all_reduce_norm", tensors, (1.0, eps, weight_bias), quant, outputs, out, strategy)
 
     def moe_finalize(
         self,
@@ -128,9 +131,8 @@ class Communicator:
         An index of -1 is skipped. Any other that names no row is skipped too, and `check` reports it.
         `shared` is this rank's part of a shared expert's output: pass a replicated one on one rank only.
         """
-        return self._sum(
-            _MOE_FINALIZE, Inputs(rows, index, weights, shared), Scalars(routed_scale), out, strategy
-        )
+        inputs, buffers = Inputs(rows, index, weights, shared), None if out is None else {"sum": out}
+        return cast(Tensor, self._call(_MOE_FINALIZE, inputs, Scalars(routed_scale), buffers, strategy)[0])
 
     def moe_finalize_norm(
         self,
@@ -156,7 +158,7 @@ class Communicator:
         return self._norm(
             "moe_finalize_norm",
             tensors,
-            Scalars(routed_scale, eps, weight_bias),
+            (routed_scale, eps, weight_bias),
             quant,
             outputs,
             out,
@@ -174,9 +176,8 @@ class Communicator:
         strategy: str | None = None,
     ) -> Tensor:
         """The sum over the ranks of `routed_scale * sum_e(scales[e, t] * experts[e, t]) + shared[t]`."""
-        return self._sum(
-            _MOE_REDUCE, Inputs(experts, None, scales, shared), Scalars(routed_scale), out, strategy
-        )
+        inputs, buffers = Inputs(experts, None, scales, shared), None if out is None else {"sum": out}
+        return cast(Tensor, self._call(_MOE_REDUCE, inputs, Scalars(routed_scale), buffers, strategy)[0])
 
     def moe_reduce_norm(
         self,
@@ -199,7 +200,7 @@ class Communicator:
         """`moe_reduce`, then all that `all_reduce_norm` does to its sum."""
         tensors = (experts, None, scales, shared, bias, pre_weight, residual, weight)
         return self._norm(
-            "moe_reduce_norm", tensors, Scalars(routed_scale, eps, weight_bias), quant, outputs, out, strategy
+            "moe_reduce_norm", tensors, (routed_scale, eps, weight_bias), quant, outputs, out, strategy
         )
 
     def capture(self) -> AbstractContextManager[CapturedGraphs]:
@@ -299,18 +300,11 @@ class Communicator:
     def _tune(self, thorough: bool = True, progress: Progress | None = None) -> Plan:
         return self._endpoint.tune(thorough, progress)
 
-    def _sum(
-        self, request: Request, inputs: Inputs, scalars: Scalars, out: Tensor | None, strategy: str | None
-    ) -> Tensor:
-        return cast(
-            Tensor, self._call(request, inputs, scalars, None if out is None else {"sum": out}, strategy)[0]
-        )
-
     def _norm(
         self,
         method: str,
         tensors: tuple[Any, ...],
-        scalars: Scalars,
+        scalars: tuple[float, float, float],
         quant: Quant | None,
         outputs: Sequence[str] | None,
         out: Mapping[str, Tensor] | None,
@@ -320,41 +314,29 @@ class Communicator:
             raise TypeError(f"quant must be a Quant, such as Quant.token_fp8(), not {quant!r}")
         if outputs is None:
             outputs = ("residual", "norm") if quant is None else ("residual", "norm", "quant")
-        outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        else:
+            outputs = (outputs,) if isinstance(outputs, str) else tuple(outputs)
         kind, layout, scale = ("", "", None) if quant is None else (quant.kind, quant.layout, quant.scale)
-        inputs = Inputs(*(*tensors, scale))
-        results = self._call(Request(method, outputs, kind, layout), inputs, scalars, out, strategy)
+        results = self._call((method, outputs, kind, layout), (*tensors, scale), scalars, out, strategy)
         if kind == "static_fp8" and "quant" in outputs:
             results[-1] = scale
         return NormResult(*results)
 
     def _call(
         self,
-        request: Request,
-        inputs: Inputs,
-        scalars: Scalars,
+        request: tuple[Any, ...],
+        inputs: tuple[Any, ...],
+        scalars: tuple[float, float, float],
         out: Mapping[str, Tensor] | None,
         strategy: str | None,
-    ) -> list[Tensor | None]:
-        if not torch.compiler.is_dynamo_compiling():
-            return self._run(request, inputs, scalars, out, strategy)
-        results = _ops.call(self.name, request, inputs, scalars, strategy)
-        for name, buffer in (out or {}).items():
-            results[OUTPUTS.index(name)] = buffer.copy_(cast(Tensor, results[OUTPUTS.index(name)]))
-        return results
-
-    def _run(
-        self,
-        request: Request,
-        inputs: Inputs,
-        scalars: Scalars,
-        out: Mapping[str, Tensor] | None,
-        strategy: str | None,
-    ) -> list[Tensor | None]:
+    ) -> list[Any]:
+        """Takes what `Dispatcher.run` does."""
+        if is_dynamo_compiling():
+            return _ops.call(self.name, Request(*request), Inputs(*inputs), Scalars(*scalars), out, strategy)
         with self._lock:
             self._require_usable()
             if self._marks_ranges:
-                with torch.cuda.nvtx.range(f"tpfuse.{request.method}"):
+                with torch.cuda.nvtx.range(f"tpfuse.{request[0]}"):
                     return self._dispatcher.run(request, inputs, scalars, out, strategy)
             return self._dispatcher.run(request, inputs, scalars, out, strategy)
 

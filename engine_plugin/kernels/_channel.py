@@ -4,23 +4,43 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 from engine_plugin.errors import CollectiveError, CollectiveMismatch, CollectiveTimeout
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._runtime import Runtime
+from engine_plugin.kernels._spec import KernelSpec
 from engine_plugin.memory._driver import Driver
 
 _BUFFER_ALIGNMENT = 512
 _EMPTY_WORD = 0xFFFFFFFF
+_CALL_OFFSET = _abi.ADDRESSES.size
+_pack_call = _abi.CALL_PARAMS.pack_into
 
 
-class Launch(NamedTuple):
-    """One kernel launch for one chunk of one shape; all but the call's tensors and scalars."""
+class Launch:
+    """One chunk of one shape. It has its own Params, so a call fills in only what changes."""
 
-    prepared: Any
-    header: int
-    chunk: tuple[int, int, int, int, int, int]  # Params, from `packs` to `strategy`
+    def __init__(self, runtime: Runtime, prepared: Any, header: int, fixed_params: bytes) -> None:
+        self._launch, self._prepared, self.header = runtime.launch, prepared, header
+        self._params = (ctypes.c_char * _abi.PARAMS_BYTES).from_buffer_copy(
+            fixed_params.rjust(_abi.PARAMS_BYTES, b"\0")
+        )
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self._params))
+        self._arguments = ctypes.addressof(self._pointer)
+        self.addresses = memoryview(self._params).cast("B")[:_CALL_OFFSET].cast("Q")
+
+    def start(
+        self,
+        scalars: Sequence[float],
+        source_rows: int,
+        scale_strides: Sequence[int],
+        row: tuple[int, int] | None,
+    ) -> None:
+        """`row` is the number and address of a row of the graph table."""
+        table, header = (0, self.header) if row is None else (row[1], self.header ^ (row[0] + 1))
+        _pack_call(self._params, _CALL_OFFSET, table, header, *scalars, source_rows, *scale_strides)
+        self._launch(self._prepared, self._arguments)
 
 
 def buffer_bytes(workspace_bytes: int) -> int:
@@ -32,15 +52,13 @@ class Channel:
     def __init__(self, runtime: Runtime, driver: Driver, rank: int, timeout_s: float) -> None:
         self.runtime, self._driver, self._rank = runtime, driver, rank
         self.timeout_s = timeout_s
-        self._workspace = self._buffer_bytes = 0
+        self._params = b""
         with ExitStack() as owned:
             self._state = driver.allocate(_abi.STATE.size)
             owned.callback(driver.free, self._state)
             host_status, self._device_status = driver.allocate_host_mapped(8 * len(_abi.Status._fields))
             owned.callback(driver.free_host_mapped, host_status)
             self._status = (ctypes.c_uint64 * len(_abi.Status._fields)).from_address(host_status)
-            self._params = ctypes.create_string_buffer(_abi.CALL_PARAMS.size + _abi.CHANNEL_PARAMS.size)
-            self._params_address = ctypes.addressof(self._params)
             self.attach((), 0)
             self.restart()
             self._owned = owned.pop_all()
@@ -50,15 +68,12 @@ class Channel:
         by_rank = list(workspaces)
         rotated = by_rank[self._rank :] + by_rank[: self._rank]
         unused = [0] * (_abi.MAX_RANKS - len(by_rank))
-        self._workspace = rotated[0] if by_rank else 0
-        self._buffer_bytes = buffer_bytes(workspace_bytes) if by_rank else 0
-        addresses = self._state, self._device_status, self._workspace, *by_rank, *unused, *rotated, *unused
-        _abi.CHANNEL_PARAMS.pack_into(
-            self._params, _abi.CALL_PARAMS.size, *addresses, self._buffer_bytes, self._rank
-        )
+        own, size = (rotated[0], buffer_bytes(workspace_bytes)) if by_rank else (0, 0)
+        addresses = self._state, self._device_status, own, *by_rank, *unused, *rotated, *unused
+        self._params = _abi.CHANNEL_PARAMS.pack(*addresses, size, self._rank)
         if by_rank:
-            self._driver.fill(self._workspace, 0, _abi.CONTROL_BYTES)
-            self._driver.fill(self._workspace + _abi.CONTROL_BYTES, _EMPTY_WORD, 2 * self._buffer_bytes)
+            self._driver.fill(own, 0, _abi.CONTROL_BYTES)
+            self._driver.fill(own + _abi.CONTROL_BYTES, _EMPTY_WORD, 2 * size)
 
     def restart(self, epoch: int = 0) -> None:
         """Forget every call, count and failure. All ranks must then `attach` again."""
@@ -71,20 +86,14 @@ class Channel:
         self.timeout_s = seconds
         self._driver.write(self._state + _abi.TIMEOUT_OFFSET, struct.pack("<Q", round(seconds * 1e9)))
 
-    def launch(
-        self,
-        launches: Sequence[Launch],
-        addresses: Sequence[int],
-        scalars: Sequence[float],
-        row: tuple[int, int] | None = None,
-    ) -> None:
-        """`addresses` and `scalars` are in the order of Params. `row` is a table row's number and address."""
-        row_number, row_address = row or (-1, 0)
-        for prepared, header, chunk in launches:
-            _abi.CALL_PARAMS.pack_into(
-                self._params, 0, *addresses, row_address, header ^ (row_number + 1), *scalars, *chunk
-            )
-            self.runtime.launch(prepared, self._params_address)
+    def prepare(self, spec: KernelSpec, grid: int, header: int, chunk: Sequence[int]) -> Launch:
+        """`chunk` is Params from `packs` to `strategy`. It is good for the workspaces attached now."""
+        return Launch(
+            self.runtime,
+            self.runtime.prepare(spec, grid),
+            header,
+            _abi.CHUNK_PARAMS.pack(*chunk) + self._params,
+        )
 
     def counts(self) -> dict[str, tuple[int, int]]:
         """The calls and bytes that each exchange has served, graph replays included."""

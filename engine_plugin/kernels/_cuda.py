@@ -1,6 +1,5 @@
 """Kernels on a GPU, through the driver API."""
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,8 +28,6 @@ class CudaRuntime(Runtime):
         self._nvrtc_version = _nvrtc.version()
         self._context_handle = int(self._context)
         self._attributes = [_dependent_launch()] if dependent_launch and self._arch >= 90 else []
-        self._arguments = ctypes.c_void_p()  # the kernels take one
-        self._arguments_address = ctypes.addressof(self._arguments)
         self._stream = 0
         # The stream of the last launch outside a capture (under 0), and in the latest capture (under its id).
         self._last_streams: dict[int, int] = {}
@@ -92,16 +89,17 @@ class CudaRuntime(Runtime):
         self._last_streams = {key: value for key, value in self._last_streams.items() if key == 0}
         self._last_streams[capture] = self._stream
 
-    def launch(self, prepared: Any, params_address: int) -> None:
+    def launch(self, prepared: Any, arguments: int) -> None:
         config, function, stream = prepared
         if stream != self._stream:
             config.hStream = prepared[2] = self._stream
-        self._arguments.value = params_address
         if int(cuda.cuCtxGetCurrent()[1]) == self._context_handle:
-            check(cuda.cuLaunchKernelEx(config, function, self._arguments_address, 0))
+            result = cuda.cuLaunchKernelEx(config, function, arguments, 0)
         else:
             with self._current():
-                check(cuda.cuLaunchKernelEx(config, function, self._arguments_address, 0))
+                result = cuda.cuLaunchKernelEx(config, function, arguments, 0)
+        if result[0]:
+            check(result)
 
     def synchronize(self) -> None:
         with self._current():
@@ -116,7 +114,7 @@ class CudaRuntime(Runtime):
 
 def _capture_id(stream: int) -> int:
     """One more than the id of the capture that the stream is in, or 0. The default stream is never in one."""
-    if stream == 0 or not check(cuda.cuStreamIsCapturing(stream)):
+    if stream == 0 or not cuda.cuStreamIsCapturing(stream)[1]:
         return 0
     return int(check(cuda.cuStreamGetCaptureInfo(stream))[1]) + 1
 

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from engine_plugin._cache import Cache, key_of
 from engine_plugin._files import shipped
-from engine_plugin.kernels._abi import CALL_PARAMS, CHANNEL_PARAMS
+from engine_plugin.kernels._abi import PARAMS_BYTES
 from engine_plugin.kernels._runtime import Runtime
 from engine_plugin.kernels._sources import sources
 from engine_plugin.kernels._spec import KernelSpec
@@ -80,8 +80,8 @@ class EmulatedRuntime(Runtime):
     def enter_stream(self) -> bool:
         return self.recording is not None
 
-    def launch(self, prepared: Any, params_address: int) -> None:
-        params = ctypes.string_at(params_address, CALL_PARAMS.size + CHANNEL_PARAMS.size)
+    def launch(self, prepared: Any, arguments: int) -> None:
+        params = ctypes.string_at(ctypes.c_uint64.from_address(arguments).value, PARAMS_BYTES)
         run = partial(self.submit, prepared, params)
         if self.recording is None:
             run()

@@ -59,7 +59,8 @@ class Runtime(ABC):
         """Take torch's current stream for the next launches, after all earlier ones. Is it capturing?"""
 
     @abstractmethod
-    def launch(self, prepared: Any, params_address: int) -> None: ...
+    def launch(self, prepared: Any, arguments: int) -> None:
+        """`arguments` is the address of the address of the Params, as the driver takes it."""
 
     @abstractmethod
     def synchronize(self) -> None:

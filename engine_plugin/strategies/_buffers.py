@@ -14,7 +14,7 @@ from engine_plugin.strategies._operation import OUTPUTS, Inputs, Operation, requ
 
 Outputs = list[Tensor | None]  # by place in OUTPUTS
 
-_SCALE = OUTPUTS.index("scale")
+SCALE = OUTPUTS.index("scale")
 
 
 def check_out(
@@ -55,7 +55,7 @@ def writable(operation: Operation, inputs: Inputs, given: Outputs) -> Outputs:
     ]
 
     def is_writable(place: int, tensor: Tensor) -> bool:
-        takes_strides = place == _SCALE and operation.signature.sink.quant != "nvfp4"
+        takes_strides = place == SCALE and operation.signature.sink.quant != "nvfp4"
         if not takes_strides and (not tensor.is_contiguous() or tensor.data_ptr() % PACK_BYTES):
             return False
         return all(

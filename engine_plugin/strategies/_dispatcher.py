@@ -4,23 +4,33 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from engine_plugin import reference
+from engine_plugin._formats import Layout
 from engine_plugin.errors import Unsupported
-from engine_plugin.kernels._channel import Launch
-from engine_plugin.kernels._spec import PACK_BYTES, Signature, SinkSpec
+from engine_plugin.kernels._spec import Signature, SinkSpec
 from engine_plugin.memory._registration import GraphRegistry
 from engine_plugin.quant import Quant
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._buffers import Outputs
 from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, LOCAL, STRATEGIES
+from engine_plugin.strategies._kernel_call import KernelCall
 from engine_plugin.strategies._launcher import Launcher
-from engine_plugin.strategies._operation import Inputs, Operation, Request, Scalars, as_floats, examine
+from engine_plugin.strategies._operation import (
+    OUTPUTS,
+    Inputs,
+    Operation,
+    Request,
+    Scalars,
+    as_floats,
+    examine,
+)
 from engine_plugin.strategies._plan import Plan
 
 _log = logging.getLogger("tpfuse")
@@ -28,15 +38,15 @@ _log = logging.getLogger("tpfuse")
 ALL_REDUCE = Request("all_reduce")
 _GENERAL = "general"  # reference.py for the source and the sink, around a plain allreduce
 _REMEMBERED_OPERATIONS = 4096
-_NO_OUTPUTS: Outputs = [None] * 5
 
 
 class _Route(NamedTuple):
     strategy: str
     reason: str = ""  # why it is a fallback
-    launches: list[Launch] | None = None  # for an exchange
-    before: list[Launch] | None = None  # the source, before the backend
-    after: list[Launch] | None = None  # the sink, after the backend
+    kernel: KernelCall | None = None  # for an exchange
+    claims: bool = False  # whether it takes a row of the graph table
+    before: KernelCall | None = None  # the source, before the backend
+    after: KernelCall | None = None  # the sink, after the backend
 
 
 class Dispatcher:
@@ -72,54 +82,46 @@ class Dispatcher:
 
     def run(
         self,
-        request: Request,
-        inputs: Inputs,
-        scalars: Scalars = Scalars(),  # noqa: B008
-        out: Mapping[str, Tensor] | None = None,
-        strategy: str | None = None,
+        request: tuple[Any, ...],
+        inputs: tuple[Any, ...],
+        scalars: tuple[Any, ...],
+        out: Mapping[str, Tensor] | None,
+        strategy: str | None,
     ) -> Outputs:
+        """Takes a Request, Inputs and Scalars, or plain tuples like them, which are quicker to make."""
         try:
-            key = (
-                request,
-                *[
-                    tensor if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
-                    for tensor in inputs
-                ],
-            )
+            key = (request, *[t if t is None else (t.shape, t.dtype, t.device) for t in inputs])
             operation = self._operations[key]
         except (KeyError, AttributeError, TypeError):
-            operation = examine(request, inputs, self.device)
+            operation = examine(Request(*request), Inputs(*inputs), self.device)
             if len(self._operations) >= _REMEMBERED_OPERATIONS:
                 self._operations.clear()
             self._operations[key] = operation
-        if not (type(scalars.eps) is type(scalars.weight_bias) is type(scalars.routed_scale) is float):
+        if not (type(scalars[0]) is type(scalars[1]) is type(scalars[2]) is float):
             scalars = as_floats(scalars)
-        given = _NO_OUTPUTS
-        if out is not None:
-            given = _buffers.check_out(operation, out, self.device, request.method.endswith("_norm"))
+        method = request[0]
+        given = (
+            None if out is None else _buffers.check_out(operation, out, self.device, method.endswith("_norm"))
+        )
 
         mode = "eager"
-        if self._is_capturing():
+        if self._is_capturing() if self.launcher is None else self.launcher.channel.runtime.enter_stream():
             registers = self.registry is not None and operation.signature.source.kind == "tensor"
             mode = "registered" if registers else "graph"
         route = operation.routes.get((mode, strategy)) or self._route(operation, mode, strategy)
-        results: Outputs
-        if route.launches is not None:
-            claims = mode == "registered" and EXCHANGES[route.strategy].pulls
-            results = self._launch(operation, route.launches, inputs, scalars, given, claims)
+        if route.kernel is not None:
+            results = route.kernel(inputs, scalars, given, self.registry if route.claims else None)
         elif route.strategy == BACKEND:
-            results = self._through_backend(operation, route, inputs, scalars, given)
+            results = self._through_backend(operation, route, Inputs(*inputs), Scalars(*scalars), given)
         else:
-            results = self._in_torch(operation, inputs, scalars, strategy)
+            results = self._in_torch(operation, Inputs(*inputs), Scalars(*scalars), strategy)
             self.methods[ALL_REDUCE.method] -= 1
-        self.methods[request.method] += 1
+        self.methods[method] += 1
         if route.reason:
             self.fallbacks[route.reason] += 1
-        return results if out is None else _buffers.deliver(results, given)
+        return results if given is None else _buffers.deliver(results, given)
 
     def _is_capturing(self) -> bool:
-        if self.launcher is not None:
-            return self.launcher.channel.runtime.enter_stream()
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def _route(self, operation: Operation, mode: str, forced: str | None) -> _Route:
@@ -160,89 +162,40 @@ class Dispatcher:
         return self._build(operation, mode, BACKEND), "a row does not fit the workspace"
 
     def _build(self, operation: Operation, mode: str, strategy: str) -> _Route:
-        launcher, shape = self.launcher, operation.shape
-        if launcher is not None and strategy != BACKEND:
-            return _Route(strategy, launches=launcher.launches(operation.signature, strategy, shape))
+        if strategy != BACKEND:
+            claims = mode == "registered" and EXCHANGES[strategy].pulls
+            return _Route(strategy, kernel=self._kernel_call(operation, strategy), claims=claims)
         if mode != "eager" and not self.backend.capturable:
             raise Unsupported(
                 "this call needs the backend, and the process group's cannot be captured in a graph"
             )
-        before, after = (
-            launcher.launches(part, LOCAL, shape) if part and launcher else None
-            for part in _around_backend(operation.signature)
+        source, sink = _around_backend(operation.signature)
+        total = [(0, Layout(tuple(operation.shape), operation.signature.dtype))]
+        return _Route(
+            BACKEND,
+            before=source and self._kernel_call(replace(operation, signature=source, layouts=total), LOCAL),
+            after=sink and self._kernel_call(replace(operation, signature=sink), LOCAL),
         )
-        return _Route(BACKEND, before=before, after=after)
 
-    def _launch(
-        self,
-        operation: Operation,
-        launches: list[Launch],
-        inputs: Inputs,
-        scalars: Scalars,
-        given: Outputs,
-        claims: bool = False,
-    ) -> Outputs:
+    def _kernel_call(self, operation: Operation, exchange: str) -> KernelCall:
         assert self.launcher is not None
-        x = inputs.x
-        if not operation.signature.hidden and x.nbytes % PACK_BYTES:
-            return self._launch_padded(operation, launches, x, claims)
-        addresses = []
-        for tensor in inputs:
-            address = 0
-            if tensor is not None and (
-                (address := tensor.data_ptr()) % PACK_BYTES or not tensor.is_contiguous()
-            ):
-                copies = Inputs._make(
-                    tensor if tensor is None else _buffers.packed(tensor) for tensor in inputs
-                )
-                return self._launch(operation, launches, copies, scalars, given, claims)
-            addresses.append(address)
-
-        results = _NO_OUTPUTS.copy() if given is _NO_OUTPUTS else _buffers.writable(operation, inputs, given)
-        addresses += (0, 0, 0, 0, 0)
-        for place, layout in operation.layouts:
-            if (result := results[place]) is None:
-                # Of the ways to allocate, this one is the quickest.
-                is_like_x = place < 3 and not operation.source_rows and x.shape == operation.shape
-                result = results[place] = torch.empty_like(x) if is_like_x else layout.empty(self.device)
-            addresses[len(inputs) + place] = result.data_ptr()
-        scale_strides = (0, 0) if results[-1] is None else results[-1].stride()
-
-        row = None
-        if claims and self.registry is not None:
-            # Peers may still be reading the input while this rank writes its outputs.
-            allowed = not any(result is not None and _buffers.overlap(result, x) for result in results)
-            row = self.registry.claim(x.data_ptr(), x.nbytes, allowed)
-        self.launcher.channel.launch(
-            launches, addresses, (*scalars, operation.source_rows, *scale_strides), row
+        return KernelCall(
+            operation, self.launcher.launches(operation.signature, exchange, operation.shape), self.device
         )
-        return results
-
-    def _launch_padded(
-        self, operation: Operation, launches: list[Launch], x: Tensor, claims: bool
-    ) -> Outputs:
-        """Kernels move whole packs, so a message with a ragged end is summed in a longer copy."""
-        longer = x.new_zeros(x.numel() + -x.nbytes % PACK_BYTES // x.itemsize)
-        total = longer[: x.numel()].view(x.shape).copy_(x)
-        self._launch(operation, launches, Inputs(longer), Scalars(), [longer, *_NO_OUTPUTS[1:]], claims)
-        return [total, *_NO_OUTPUTS[1:]]
 
     def _through_backend(
-        self, operation: Operation, route: _Route, inputs: Inputs, scalars: Scalars, given: Outputs
+        self, operation: Operation, route: _Route, inputs: Inputs, scalars: Scalars, given: Outputs | None
     ) -> Outputs:
         self.backend_traffic.update(calls=1, bytes=operation.nbytes)
-        partial = inputs.x
-        if route.before is not None:
-            source = examine(Request(operation.signature.source.kind), inputs, self.device)
-            partial = self._launch(source, route.before, inputs, scalars, _NO_OUTPUTS)[0]  # type: ignore[assignment]
+        partial = inputs.x if route.before is None else cast(Tensor, route.before(inputs, scalars)[0])
         partial = partial.contiguous()
         if (fused := self._backends_own_norm(operation.signature.sink, partial, inputs, scalars)) is not None:
             return [None, fused[1], fused[0], None, None]
         is_exact = self.deterministic and partial.is_floating_point()
         total = self.backend.exact_all_reduce(partial) if is_exact else self.backend.all_reduce(partial)
         if route.after is None:
-            return [total, *_NO_OUTPUTS[1:]]
-        return self._launch(operation, route.after, inputs._replace(x=total), scalars, given)
+            return [total, None, None, None, None]
+        return route.after(inputs._replace(x=total), scalars, given)
 
     def _backends_own_norm(
         self, sink: SinkSpec, partial: Tensor, inputs: Inputs, scalars: Scalars
@@ -263,7 +216,7 @@ class Dispatcher:
             x = reference.moe_finalize(x, index, weights, shared, scalars.routed_scale)
         elif source.kind == "moe_reduce" and weights is not None:
             x = reference.moe_reduce(x, weights, shared, scalars.routed_scale)
-        total = self.run(ALL_REDUCE, Inputs(x), strategy=strategy)[0]
+        total = self.run(ALL_REDUCE, Inputs(x), Scalars(), None, strategy)[0]
         assert total is not None
         results: Outputs = [total]
         if sink != SinkSpec():
@@ -281,7 +234,7 @@ class Dispatcher:
                 )
             )
         written = dict(operation.layouts)
-        return [results[place] if place in written else None for place in range(len(_NO_OUTPUTS))]
+        return [results[place] if place in written else None for place in range(len(OUTPUTS))]
 
     def _note_bad_tokens(self, is_bad: Tensor) -> None:
         if len(is_bad):

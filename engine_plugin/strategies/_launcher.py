@@ -62,11 +62,9 @@ class Launcher:
                 fused=fused,
                 operation=_abi.OPERATIONS.index(operation),
             )
-            prepared = self.channel.runtime.prepare(spec, min(end - first, most_teams) * spec.geometry.team)
-            counted = 0 if chunk else nbytes
-            launches.append(
-                Launch(prepared, header.encode(), (packs, counted, first, end - first, rows, strategy))
-            )
+            grid = min(end - first, most_teams) * spec.geometry.team
+            facts = (packs, 0 if chunk else nbytes, first, end - first, rows, strategy)
+            launches.append(self.channel.prepare(spec, grid, header.encode(), facts))
         return launches
 
     def handshake(self, closing: bool) -> None:
@@ -74,9 +72,9 @@ class Launcher:
         (launch,) = self.launches(Signature(torch.bfloat16), "one_shot_push", (0,))
         if closing:
             header = _abi.Header.decode(launch.header)._replace(operation=_abi.OPERATIONS.index("close"))
-            launch = launch._replace(header=header.encode())
+            launch.header = header.encode()
         self.channel.runtime.enter_stream()
-        self.channel.launch([launch], [0] * 14, [0] * 6)
+        launch.start((0, 0, 0), 0, (0, 0), None)
 
     def _pick(self, signature: Signature, exchange: str, packs: int) -> tuple[KernelSpec, int, int]:
         """The variant, the message's rows in it, and how many teams are sure to be resident together."""

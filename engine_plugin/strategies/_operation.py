@@ -51,6 +51,7 @@ class Operation:
     layouts: list[tuple[int, Layout]]  # each output that is written, by its place in OUTPUTS
     obstacle: str  # why no kernel can serve it; empty if one can
     source_rows: int
+    places: list[int]  # of the inputs that are given
     routes: dict[tuple[str, str | None], Any] = field(default_factory=dict)  # the dispatcher's
 
     @property
@@ -76,11 +77,14 @@ def examine(request: Request, inputs: Inputs, device: torch.device) -> Operation
         layouts["quant"], scale = quantized_layouts(shape, sink.quant, sink.layout)
         layouts |= {"scale": scale} if scale else {}
     placed = [(place, layouts[output]) for place, output in enumerate(OUTPUTS) if output in layouts]
-    return Operation(signature, shape, placed, _obstacle(signature), 0 if kind == "all_reduce" else len(x))
+    given = [place for place, tensor in enumerate(inputs) if tensor is not None]
+    return Operation(
+        signature, shape, placed, _obstacle(signature), 0 if kind == "all_reduce" else len(x), given
+    )
 
 
-def as_floats(scalars: Scalars) -> Scalars:
-    for name, value in scalars._asdict().items():
+def as_floats(scalars: Sequence[Any]) -> Scalars:
+    for name, value in zip(Scalars._fields, scalars, strict=True):
         if not isinstance(value, Real):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return Scalars._make(map(float, scalars))

@@ -107,8 +107,9 @@ def test_blackwell_converts_to_fp4_in_hardware():
 
 def test_python_and_the_kernels_agree_on_the_layouts():
     facts = {
-        "sizeof(Params)": _abi.CALL_PARAMS.size + _abi.CHANNEL_PARAMS.size,
-        "__builtin_offsetof(Params, state)": _abi.CALL_PARAMS.size,
+        "sizeof(Params)": _abi.PARAMS_BYTES,
+        "__builtin_offsetof(Params, registered)": _abi.ADDRESSES.size,
+        "__builtin_offsetof(Params, packs)": _abi.ADDRESSES.size + _abi.CALL_PARAMS.size,
         "sizeof(Control)": _abi.CONTROL_BYTES,
         "__builtin_offsetof(State, timeout_ns)": _abi.TIMEOUT_OFFSET,
         "__builtin_offsetof(State, bytes) + sizeof(State::bytes)": _abi.STATE.size,

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from engine_plugin import _ops
 from tests.core.test_fused import CASES
 from tests.support.cases import Case, assert_same_results, communicator
 
@@ -25,14 +24,9 @@ def opcheck(ctx, case):
         name: value.nan_to_num() if name == "weights" and value is not None else value
         for name, value in source.items()
     }
-    ctx.monkeypatch.setattr(
-        comm,
-        "_call",
-        lambda request, inputs, scalars, out, strategy: _ops.call(
-            comm.name, request, inputs, scalars, strategy
-        ),
-    )
-    with Record():
+    with ctx.monkeypatch.context() as patch, Record():
+        tracing = iter([True, False])  # the op then calls the communicator for real
+        patch.setattr("engine_plugin.communicator.is_dynamo_compiling", lambda: next(tracing))
         case.call(comm, source, sink)
     ((op, args),) = calls
     assert op is getattr(torch.ops.tpfuse, case.method).default

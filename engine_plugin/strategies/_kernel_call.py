@@ -1,0 +1,78 @@
+"""One operation's launches, ready but for a call's addresses and scalars. This is the eager hot path."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine_plugin.kernels._channel import Launch
+from engine_plugin.kernels._spec import PACK_BYTES
+from engine_plugin.memory._registration import GraphRegistry
+from engine_plugin.strategies import _buffers
+from engine_plugin.strategies._buffers import Outputs
+from engine_plugin.strategies._operation import Inputs, Operation
+
+_FIRST_OUTPUT = len(Inputs._fields)
+
+
+class KernelCall:
+    def __init__(self, operation: Operation, launches: list[Launch], device: torch.device) -> None:
+        self._operation, self._launches, self._device = operation, launches, device
+        self._is_ragged = operation.nbytes % PACK_BYTES != 0
+        self._has_scales = any(place == _buffers.SCALE for place, _ in operation.layouts)
+        # `empty_like` is the quickest way to allocate, where an output is like the first input.
+        is_like_x = operation.signature.source.kind == "tensor"
+        self._outputs = [
+            (place, None if is_like_x and place < 3 else layout) for place, layout in operation.layouts
+        ]
+
+    def __call__(
+        self,
+        inputs: Sequence[Any],
+        scalars: Sequence[float],
+        given: Outputs | None = None,
+        registry: GraphRegistry | None = None,
+    ) -> Outputs:
+        """Writes to those `given` buffers that it can. With a registry, peers may read the input itself."""
+        x = inputs[0]
+        if self._is_ragged and x.nbytes % PACK_BYTES:
+            return self._call_padded(x, scalars, registry)
+        launch = self._launches[0]
+        addresses = launch.addresses
+        for place in self._operation.places:
+            tensor = inputs[place]
+            address = addresses[place] = tensor.data_ptr()
+            if address % PACK_BYTES or not tensor.is_contiguous():
+                return self(
+                    [None if t is None else _buffers.packed(t) for t in inputs], scalars, given, registry
+                )
+
+        results: Outputs = (
+            [None] * 5 if given is None else _buffers.writable(self._operation, Inputs(*inputs), given)
+        )
+        for place, layout in self._outputs:
+            if (result := results[place]) is None:
+                result = results[place] = (
+                    torch.empty_like(x) if layout is None else layout.empty(self._device)
+                )
+            addresses[_FIRST_OUTPUT + place] = result.data_ptr()
+        strides = result.stride() if self._has_scales else (0, 0)  # type: ignore[union-attr]
+
+        row = None
+        if registry is not None:
+            # Peers may still be reading the input while this rank writes its outputs.
+            allowed = not any(result is not None and _buffers.overlap(result, x) for result in results)
+            row = registry.claim(x.data_ptr(), x.nbytes, allowed)
+        for chunk in self._launches:
+            if chunk is not launch:
+                chunk.addresses[:] = addresses
+            chunk.start(scalars, self._operation.source_rows, strides, row)
+        return results
+
+    def _call_padded(self, x: Tensor, scalars: Sequence[float], registry: GraphRegistry | None) -> Outputs:
+        """Kernels move whole packs, so a message with a ragged end is summed in a longer copy."""
+        longer = x.new_zeros(x.numel() + -x.nbytes % PACK_BYTES // x.itemsize)
+        total = longer[: x.numel()].view(x.shape).copy_(x)
+        self(Inputs(longer), scalars, [longer, None, None, None, None], registry)
+        return [total, None, None, None, None]
