@@ -4,6 +4,8 @@ The wheel has no compiled CPU operators, so the few that a small model needs are
 Compilation, collectives and MoE layers keep the shape that they have on a GPU, which is what tpfuse sees.
 """
 
+import itertools
+import math
 import os
 from typing import Any
 
@@ -18,6 +20,9 @@ def adjust(arguments: Any) -> None:
 
 def apply() -> None:
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.gelu_new = None  # GPT-2 looks it up, but runs the version in torch
+    # Or each data-parallel rank would want a NUMA node of its own.
+    type(current_platform).device_id_to_physical_device_id = staticmethod(lambda device_id: 0)
     _use_interpreted_triton()
     _compile_as_on_a_gpu()
     _use_triton_experts()
@@ -26,11 +31,13 @@ def apply() -> None:
 def _use_interpreted_triton() -> None:
     from triton.runtime import interpreter
     from vllm.model_executor.custom_op import CustomOp
+    from vllm.v1.attention.backends import triton_attn
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     platform = type(current_platform)
     platform.get_attn_backend_cls = staticmethod(lambda *_, **__: AttentionBackendEnum.TRITON_ATTN.get_path())
     platform.register_triton_kernel_overrides = staticmethod(lambda: None)
+    triton_attn.unified_attention = _paged_attention
     torch.cuda.get_device_capability = lambda device=None: (9, 0)
     CustomOp.dispatch_forward = lambda op, compile_native: op.forward_native
 
@@ -83,6 +90,36 @@ def _use_triton_experts() -> None:
     MoERunner._select_forward = _opaque_moe_forward
     _custom_ops.moe_align_block_size = _group_rows_by_expert
     _custom_ops.moe_sum = _sum_expert_rows
+
+
+def _paged_attention(
+    *, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, **call: Any
+) -> None:
+    """Plain causal attention in torch, since the interpreter would spend most of a step on it."""
+    unusual = any(
+        call[name] is not None for name in ("alibi_slopes", "sinks", "mm_prefix_range", "output_scale")
+    )
+    if (
+        unusual
+        or call["causal"] is not True
+        or call["softcap"]
+        or call["window_size"][0] >= 0
+        or k.dtype != q.dtype
+    ):
+        from vllm.v1.attention.ops.triton_unified_attention import unified_attention
+
+        unified_attention(q=q, k=k, v=v, out=out, **call)
+        return
+    queries = itertools.pairwise(call["cu_seqlens_q"].tolist())
+    for (start, stop), length, pages in zip(
+        queries, call["seqused_k"].tolist(), call["block_table"], strict=False
+    ):
+        used = pages[: math.ceil(length / k.shape[1])]
+        keys, values = (cache[used].flatten(0, 1)[:length].transpose(0, 1) for cache in (k, v))
+        visible = torch.ones(stop - start, length, dtype=torch.bool).tril(length - (stop - start))
+        out[start:stop] = torch.nn.functional.scaled_dot_product_attention(
+            q[start:stop].transpose(0, 1), keys, values, visible, scale=call["softmax_scale"], enable_gqa=True
+        ).transpose(0, 1)
 
 
 def _opaque_moe_forward(runner: Any) -> Any:

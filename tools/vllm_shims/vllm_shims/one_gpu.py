@@ -18,6 +18,8 @@ def apply() -> None:
     platform = type(current_platform)
     # The NCCL inside torch may refuse two ranks on one device. vLLM's own allreduce loads NCCL by itself.
     platform.dist_backend = "gloo"
+    # Gloo cannot send a CUDA tensor, so pipeline stages must use vLLM's copy-engine transport.
+    platform.is_fully_connected = staticmethod(lambda physical_device_ids: True)
     update_config = platform.check_and_update_config
 
     def assign_first_gpu(vllm_config: Any) -> None:
