@@ -1,16 +1,23 @@
 """Real vLLM with the plugin on: transformers' tokens, through our kernels, or no tokens at all."""
 
+import json
 import os
 import re
 import signal
 import time
+import types
+from unittest import mock
 
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 from engine_plugin import __version__
+from engine_plugin.communicator import CapturedGraphs
 from engine_plugin.engines.vllm import worker_stats
 from tests.engines.vllm import harness
+from tests.support.device_memory import device_tensor
+from tests.support.graphs import graph
 
 pytestmark = pytest.mark.engine
 
@@ -18,6 +25,15 @@ USUAL_MODE = "graphs" if harness.ON_GPU else "eager"
 CALLS_A_STEP = 2 * harness.SMALL["num_hidden_layers"] + 2  # with the embedding's, and the roll call
 NO_FUSION = {"fuse_norm": False, "fuse_moe": False}
 TIMEOUT_S = 5
+
+
+@pytest.fixture
+def pulling_plan(tmp_path):
+    """Messages this small are usually pushed, which would leave graph registration unused."""
+    rules = {"eager": {"larger": "one_shot_push"}, "registered": {"larger": "one_shot_pull"}}
+    plan = {"format": 1, "plans": [{"ranks": [2], "topologies": ["nvlink", "shared"], "plain": rules}]}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
+    return str(tmp_path / "plan.json")
 
 
 def calls_by_our_kernels(stats):
@@ -119,26 +135,77 @@ def _suspend_and_resume(worker):
     stock.checkpoint_restore()
 
 
-def _checkpoint_then_fail(llm, generate):
+def _capture_in_the_emulator(worker):
+    """vLLM captures nothing on a CPU, so capture one call as it would: for good, and to measure memory."""
+    from vllm.distributed import get_tp_group
+
+    group, x = get_tp_group(), device_tensor((4, 256), torch.float32).fill_(worker.rank + 1)
+    all_reduce, sums = group.device_communicator.all_reduce, []
+
+    def capture():
+        # vLLM's own part of the capture insists on a CUDA communicator, or none.
+        with (
+            mock.patch.object(group, "device_communicator", None),
+            group.graph_capture(),
+            graph(types.SimpleNamespace(emulate=True)) as captured,
+        ):
+            total = all_reduce(x)
+        captured.replay()
+        sums.append(total.unique().tolist())
+
+    with mock.patch.object(
+        CapturedGraphs, "release", autospec=True, side_effect=CapturedGraphs.release
+    ) as release:
+        capture()
+        releases = [release.call_count]
+        with mock.patch.object(worker.worker, "_should_warm_up_model", capture):
+            worker.determine_available_memory()
+        releases.append(release.call_count)
+    return {"sums": sums, "releases": releases, **worker_stats(worker)["graph_buffers"]}
+
+
+def _warm_up_with_the_allreduce_replaced(worker):
+    from vllm.distributed import get_tp_group
+
+    with mock.patch.object(get_tp_group(), "all_reduce", torch.clone), pytest.raises(RuntimeError) as caught:
+        worker.compile_or_warm_up_model()
+    return str(caught.value)
+
+
+def _checkpoint(llm, generate):
     llm.collective_rpc(_suspend_and_resume)
-    if harness.ON_GPU:  # Python cannot delay a call inside a graph
-        return {"restored": generate(2), "after_failure": None}
+    return {"restored": generate(2)}
+
+
+def _go_through_every_hook(llm, generate):
+    results = {
+        "captures": llm.collective_rpc(_capture_in_the_emulator),
+        "bypassed": llm.collective_rpc(_warm_up_with_the_allreduce_replaced),
+    }
     # The first step after a warm-up may be slower on one rank than `timeout_s`.
     llm.collective_rpc("compile_or_warm_up_model")
     llm.collective_rpc(_be_late_once, args=(1, 0, TIMEOUT_S + 1))
-    return {"restored": generate(2), "after_failure": _first_token_after_a_failure(llm, CALLS_A_STEP - 2)}
+    results |= _checkpoint(llm, generate)
+    return results | {"after_failure": _first_token_after_a_failure(llm, CALLS_A_STEP - 2)}
 
 
-def test_moe_model_survives_a_checkpoint_and_hides_a_peers_failure(qwen3_moe, tmp_path):
-    options = {} if harness.ON_GPU else {"timeout_s": TIMEOUT_S, **NO_FUSION}
-    run = harness.generate(qwen3_moe, tmp_path, mode=USUAL_MODE, tpfuse=options, then=_checkpoint_then_fail)
+def test_moe_model_through_a_workers_whole_life(qwen3_moe, pulling_plan, tmp_path):
+    options, then = {"plan": pulling_plan}, _checkpoint
+    if not harness.ON_GPU:  # Python cannot delay a call inside a graph
+        options, then = {**options, "timeout_s": TIMEOUT_S, **NO_FUSION}, _go_through_every_hook
+    run = harness.generate(qwen3_moe, tmp_path, mode=USUAL_MODE, tpfuse=options, then=then)
     assert run.tokens == qwen3_moe.tokens
     assert_served_by_our_kernels(run)
-    assert run.extra == {"restored": [tokens[:2] for tokens in qwen3_moe.tokens], "after_failure": None}
+    assert run.extra["restored"] == [tokens[:2] for tokens in qwen3_moe.tokens]
     if harness.ON_GPU:
         assert_replayed(run)
-    else:
-        assert re.search(r"Worker_TP1 .*CollectiveTimeout.*; stopping this worker", run.log)
+        return
+    assert (
+        run.extra["captures"] == [{"sums": [[3], [3]], "releases": [0, 1], "registered": 2, "staged": 0}] * 2
+    )
+    assert "allreduce does not reach it" in run.extra["bypassed"][0]
+    assert run.extra["after_failure"] is None
+    assert re.search(r"Worker_TP1 .*CollectiveTimeout.*; stopping this worker", run.log)
 
 
 def _fail_in_the_first_stage(llm, generate):
@@ -158,13 +225,13 @@ def test_pipeline_stages_each_have_a_communicator_and_share_a_failure(llama, tmp
 
 
 @pytest.mark.gpu
-def test_graphs_without_fusion(llama, tmp_path):
-    run = harness.generate(llama, tmp_path, mode="graphs", tpfuse=NO_FUSION)
+def test_graphs_without_fusion(llama, pulling_plan, tmp_path):
+    run = harness.generate(llama, tmp_path, mode="graphs", tpfuse={"plan": pulling_plan, **NO_FUSION})
     assert run.tokens == llama.tokens
     assert_served_by_our_kernels(run)
     assert list(run.stats[0]["operations"]) == ["all_reduce"]
-    if harness.ON_GPU:
-        assert_replayed(run)
+    assert_replayed(run)
+    assert run.stats[0]["graph_buffers"]["registered"] > 0
 
 
 @pytest.mark.gpu
