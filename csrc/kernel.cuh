@@ -6,10 +6,10 @@
 #include <sink.cuh>
 #include <source.cuh>
 
-DEVICE void await_turn() {
+DEVICE void await_turn(const Params& params) {
   ptx::wait_for_earlier_kernels();
   // The next kernel starts only once every block is here, so it cannot take the SMs that this one needs.
-  ptx::let_next_kernel_start();
+  if (params.dependent_launch) ptx::let_next_kernel_start();
 }
 
 template <class S, class Source, class Exchange>
@@ -21,13 +21,13 @@ DEVICE void collective(const Params& params) {
   const Tile<S> tile(params);
   // A norm's weight is cold in every layer of a model. This also gets the first addresses worked out early.
   if (S::kSteward && ptx::thread_index() >= S::kThreads) {
-    await_turn();
+    await_turn(params);
     return Call<S>::run_steward(params);
   }
   source.warm(tile);
   sink.warm(tile);
   if constexpr (S::kSteward) Call<S>::warm(params);
-  await_turn();
+  await_turn(params);
   exchange.run(source, sink, tile);
   sink.finish();
 }

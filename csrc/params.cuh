@@ -79,4 +79,5 @@ struct Params {
   char* rotated[kMaxRanks];     // by distance from this rank, so that no two ranks start with the same peer
   u32 buffer_bytes;             // a workspace is smaller than 4 GiB
   u32 rank;
+  u64 dependent_launch;  // whether the next kernel may start early
 };

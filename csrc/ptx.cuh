@@ -134,6 +134,8 @@ DEVICE void store_release(u64* to, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
+DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
 // This rank's private memory. Only here are there atomics: PCIe may have no remote ones.
 
 DEVICE u32 load_device(const u32* from) {

@@ -65,10 +65,11 @@ class Quantizer {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       if constexpr (S::kQuant == Quant::kNvfp4) {
         store_codes<E2m1>(tile, v, divide(values[v], fp4_group_scale(tile, v, largest[v]), largest[v]));
+      } else if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Pow2) {
+        const float reciprocal = 1.0f / fp8_group_scale(tile, v, largest[v]);
+        UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[v][i] *= reciprocal;
+        store_codes<E4m3>(tile, v, values[v]);
       } else {
-        if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Pow2) {
-          scale = fp8_group_scale(tile, v, largest[v]);
-        }
         store_codes<E4m3>(tile, v, divide(values[v], scale, largest[v]));
       }
     }

@@ -146,7 +146,8 @@ def _group_fp8(values: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
     exponent = (((scale.view(torch.int32).long() & 0x7FFFFFFF) + 0x7FFFFF) >> 23).clamp(max=255).int()
     if quant.kind == "group_fp8_pow2":
         scale = (exponent << 23).view(torch.float32)
-    codes = _e4m3(groups / scale[..., None])
+    # By the reciprocal, so that ties fall as they do in vLLM's own op for this format.
+    codes = _e4m3(groups * (torch.ones_like(scale) / scale)[..., None])
     if quant.layout != "ue8m0":
         return codes, scale
     padded = torch.nn.functional.pad(exponent.to(torch.uint8), (0, -exponent.shape[1] % 4))

@@ -18,12 +18,13 @@ SHIMS = Path(__file__).resolve().parents[1] / "tools" / "vllm_shims"
 PROMPTS = ["The best way to learn a new language is", "Once upon a time, there was a"]
 
 
-def use_shims(machine: Any) -> None:
+def use_shims(machine: Any) -> Any:
     """vLLM wants a GPU for each rank. The shims let it do with fewer, and must come before its import."""
     sys.path.insert(0, str(SHIMS))
     import vllm_shims
 
     os.environ.update(vllm_shims.environment(machine))
+    return vllm_shims
 
 
 def generate(arguments: argparse.Namespace, options: dict[str, Any], **engine: Any) -> None:
@@ -73,9 +74,9 @@ def main() -> None:
         generate(arguments, {})
         print(f"This ran on {arguments.tp} GPUs.")
     elif gpus:
-        use_shims("one_gpu")
+        options = use_shims("one_gpu").ONE_GPU_OPTIONS
         with mps_daemon():
-            generate(arguments, {"max_sms": 16}, **small_cache)
+            generate(arguments, options, **small_cache)
         print(f"This ran with {arguments.tp} ranks sharing one GPU.")
     else:
         print("There is no GPU, so the kernels run in tpfuse's emulator. This takes a minute or two.")

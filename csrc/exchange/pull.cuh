@@ -85,12 +85,19 @@ class Pull {
   }
 
   static DEVICE void await(Call<S>& call, Stage stage, u32 block = ptx::block_index()) {
+    const bool has_signalled = is_envoy(call) && !call.failed();
     if (is_envoy(call)) {
       const u32 peer = ptx::thread_index();
       const u64* flag = &call.own_control().flags[block][stage][peer];
       call.wait([&] { return ptx::load_acquire(flag) == token(call); }, [&] { return peer; });
     }
     call.sync_block();
+    // After a failure this rank's input may change under a peer who is only late. That peer looks at this
+    // flag after it has read, so taking the flag back makes it fail too.
+    if (stage == kDoneReading && has_signalled && call.failed()) {
+      ptx::store_system(&call.control(ptx::thread_index()).flags[block][stage][call.rank()], 0);
+      ptx::fence_system();
+    }
   }
 
   const Params& params_;

@@ -17,7 +17,7 @@ CONTROL_BYTES = 8 * MAX_RANKS * (2 + 2 * MAX_BLOCKS)
 ADDRESSES = struct.Struct("<14Q")
 CALL_PARAMS = struct.Struct("<2Q3f3I")
 CHUNK_PARAMS = struct.Struct("<2Q4I")
-CHANNEL_PARAMS = struct.Struct(f"<{3 + 2 * MAX_RANKS}Q2I")
+CHANNEL_PARAMS = struct.Struct(f"<{3 + 2 * MAX_RANKS}Q2IQ")
 PARAMS_BYTES = ADDRESSES.size + CALL_PARAMS.size + CHUNK_PARAMS.size + CHANNEL_PARAMS.size
 
 STATE = struct.Struct(f"<QI4xQ104xI4x{2 * MAX_STRATEGIES}Q")

@@ -70,7 +70,7 @@ class Channel:
         unused = [0] * (_abi.MAX_RANKS - len(by_rank))
         own, size = (rotated[0], buffer_bytes(workspace_bytes)) if by_rank else (0, 0)
         addresses = self._state, self._device_status, own, *by_rank, *unused, *rotated, *unused
-        self._params = _abi.CHANNEL_PARAMS.pack(*addresses, size, self._rank)
+        self._params = _abi.CHANNEL_PARAMS.pack(*addresses, size, self._rank, self.runtime.dependent_launch)
         if by_rank:
             self._driver.fill(own, 0, _abi.CONTROL_BYTES)
             self._driver.fill(own + _abi.CONTROL_BYTES, _EMPTY_WORD, 2 * size)
@@ -115,7 +115,7 @@ class Channel:
         if status.failure == _abi.OVERLAP:
             return CollectiveError(
                 f"tpfuse: on {own}, {number} ({ours}) overlapped another call of the same communicator. "
-                "Order its graph replays with its other calls, or give each stream a communicator"
+                "Order its graph replays with its other calls, or give each stream a communicator and max_sms"
             )
         theirs = str(_abi.Header.decode(status.peer_header))
         if theirs == str(ours):

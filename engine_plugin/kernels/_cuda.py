@@ -27,6 +27,7 @@ class CudaRuntime(Runtime):
             raise RuntimeError(f"the kernels need sm_{OLDEST_ARCH} or later, and this GPU is sm_{self._arch}")
         self._nvrtc_version = _nvrtc.version()
         self._context_handle = int(self._context)
+        self.dependent_launch = dependent_launch
         self._attributes = [_dependent_launch()] if dependent_launch and self._arch >= 90 else []
         self._stream = 0
         # The stream of the last launch outside a capture (under 0), and in the latest capture (under its id).
@@ -103,9 +104,7 @@ class CudaRuntime(Runtime):
 
     def synchronize(self) -> None:
         with self._current():
-            current = torch._C._cuda_getCurrentRawStream(self._index)
-            for stream in {current, self._last_streams.get(0, current)}:
-                check(cuda.cuStreamSynchronize(stream))
+            check(cuda.cuCtxSynchronize())  # green contexts included
 
     def close(self) -> None:
         with self._current():

@@ -18,6 +18,7 @@ _COMPILER_THREADS = 4
 class Runtime(ABC):
     # On a GPU, loading a kernel can block behind one that waits for a peer, so all are loaded ahead.
     loads_ahead = True
+    dependent_launch = True
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
@@ -64,7 +65,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def synchronize(self) -> None:
-        """Wait for the current stream, and for the last one that was launched on."""
+        """Wait for the whole device, since a graph may have been replayed on any stream."""
 
     @abstractmethod
     def close(self) -> None: ...

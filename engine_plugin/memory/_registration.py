@@ -61,6 +61,10 @@ class GraphRegistry:
             self._zero(range(ROWS))
             self._owned = owned.pop_all()
 
+    def begin(self) -> None:
+        """Collective. Bring the row numbers into step, as an abandoned capture may have left them apart."""
+        self._next_row = max(self._bootstrap.gather(self._next_row))
+
     def claim(self, address: int, nbytes: int, allowed: bool) -> tuple[int, int] | None:
         """A row's number and device address, or None if the table is full. Safe under stream capture."""
         row = self._next_row

@@ -134,7 +134,8 @@ class Dispatcher:
             )
         if signature.hidden and (obstacle or self.launcher is None):
             return _Route(_GENERAL, obstacle or "no kernels")
-        if not obstacle and self.launcher is not None and signature not in self._loaded:
+        # The plain kernels are loaded at set-up, wherever an exchange can run.
+        if signature.hidden and signature not in self._loaded:
             if mode != "eager":
                 _log.warning(
                     "tpfuse: a call was captured with no eager call like it before, so it is not fused"

@@ -54,6 +54,7 @@ class Endpoint:
         self.plan_origin = ""
         self.refused: dict[str, str] = {}
         self.fallback_reason = ""  # why everything goes to the backend
+        self._is_suspended = False
         self._owned = ExitStack()
         try:
             self._set_up(device)
@@ -126,23 +127,25 @@ class Endpoint:
             return f"the kernels take 2 to {MAX_RANKS} ranks, not {bootstrap.size}"
         if self.topology.kind == "none" or config.transport == "none":
             return self.topology.reason or "transport is 'none'"
-        bootstrap.step("checking workspace_bytes", self._require_room)
+        bootstrap.step(
+            "checking workspace_bytes", partial(self._require_room, "workspace_bytes", config.workspace_bytes)
+        )
         if config.plan is not None:
             self.plan = bootstrap.step(
                 "reading the plan", partial(Plan.from_file, config.plan, bootstrap.size, self.topology.kind)
             )
             bootstrap.agree("the plan", {"its hash": self.plan.hash})
 
-        test = SelfTest(bootstrap.rank, bootstrap.size, dispatcher.launcher.sms, dispatcher.device)
-
-        def compile_kernels() -> None:
+        def compile_kernels(sms: int) -> SelfTest:
             dispatcher.load(*PLAIN_SIGNATURES, NORM_SIGNATURE)
+            test = SelfTest(bootstrap.rank, bootstrap.size, sms, dispatcher.device)
             for exchange in EXCHANGES:
                 test.compile(dispatcher, exchange)
+            return test
 
         dispatcher.adopt(tuple(EXCHANGES), None)
         try:
-            bootstrap.step("compiling the kernels", compile_kernels)
+            test = bootstrap.step("compiling the kernels", partial(compile_kernels, dispatcher.launcher.sms))
         except SetupError as error:
             dispatcher.launcher = None
             return str(error)
@@ -163,10 +166,10 @@ class Endpoint:
         self._open_registry()
         return ""
 
-    def _require_room(self) -> None:
-        if (wanted := self.config.workspace_bytes) > (free := self._driver.free_bytes()):
+    def _require_room(self, what: str, wanted: int) -> None:
+        if wanted > (free := self._driver.free_bytes()):
             raise MemoryError(
-                f"workspace_bytes is {wanted >> 20} MiB, but the GPU has {free >> 20} MiB of free memory"
+                f"{what} is {wanted >> 20} MiB, but the GPU has {free >> 20} MiB of free memory"
             )
 
     def _try_transport(self, transport: str) -> bool:
@@ -229,14 +232,18 @@ class Endpoint:
         dispatcher = self.dispatcher
         if dispatcher.backend.capturable:
             # NCCL connects at its first call, which must not fall inside a capture.
-            one = torch.ones(8, dtype=torch.bfloat16, device=dispatcher.device)
             try:
-                self.bootstrap.step("trying the backend", partial(dispatcher.backend.all_reduce, one))
+                ones = partial(torch.ones, 8, dtype=torch.bfloat16, device=dispatcher.device)
+                message = self.bootstrap.step("making a message", ones)
+                self.bootstrap.step("trying the backend", partial(dispatcher.backend.all_reduce, message))
             except SetupError as error:
                 self.refused[BACKEND], dispatcher.backend_competes = str(error), False
         self.plan_origin = "pinned"
         if self.plan is None and self.config.tune and not self.config.emulate:
-            self.plan, self.plan_origin = self._tuned_plan(), "tuned"
+            try:
+                self.plan, self.plan_origin = self._tuned_plan(), "tuned"
+            except SetupError as error:
+                self.refused["tuning"] = str(error)
         if self.plan is None:
             self.plan, self.plan_origin = Plan.built_in(self.bootstrap.size, self.topology.kind), "built-in"
         dispatcher.adopt(dispatcher.exchanges, self.plan)
@@ -280,6 +287,10 @@ class Endpoint:
                 f"there is nothing to time: {self.fallback_reason or 'the emulator says nothing of speed'}"
             )
         assert self.topology is not None and self.channel is not None
+        # A rank that ran out of memory halfway would leave the others waiting in the backend.
+        self.bootstrap.step(
+            "tuning", partial(self._require_room, "its scratch memory", _tuner.scratch_bytes(thorough))
+        )
         timeout_s = self.channel.timeout_s
         self.channel.set_timeout(_TUNING_TIMEOUT_S)
         stopwatch = GpuStopwatch(self.dispatcher, self.graphs, rounds=15 if thorough else 5)
@@ -299,12 +310,14 @@ class Endpoint:
         if self.workspace is not None and self.workspace.can_suspend:
             assert self.channel is not None
             self.bootstrap.step("finishing the last calls", self.channel.runtime.synchronize)
+            self._is_suspended = True
             self.workspace.suspend()
 
     def resume(self) -> None:
-        if self.workspace is not None and self.workspace.suspended:
+        if self.workspace is not None and self._is_suspended:
             self.workspace.resume()
             self._empty_workspace()
+            self._is_suspended = False  # only now, so that a second try empties the workspace too
 
     def close(self) -> None:
         """Needs no peer. Those that still run learn of it at their next call, well before its deadline."""
@@ -315,7 +328,7 @@ class Endpoint:
             self.channel.runtime.synchronize()
             if failure := self.channel.failure():
                 _log.error("%s", failure)
-            elif self.workspace is not None and not self.workspace.suspended:
+            elif self.workspace is not None and not self._is_suspended:
                 # A peer that answers has finished its last call, so it no longer reads this rank's memory.
                 self.channel.set_timeout(min(self.channel.timeout_s, _GOODBYE_TIMEOUT_S))
                 with suppress(CollectiveError):

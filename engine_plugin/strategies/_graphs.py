@@ -33,6 +33,7 @@ class Graphs:
         if self._open is not None or self.registry is None:
             yield self._open or CapturedGraphs()
             return
+        self.registry.begin()
         captured = self._open = CapturedGraphs()
         self._dispatcher.registry = self.registry
         try:

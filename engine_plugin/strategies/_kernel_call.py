@@ -19,6 +19,7 @@ _FIRST_OUTPUT = len(Inputs._fields)
 class KernelCall:
     def __init__(self, operation: Operation, launches: list[Launch], device: torch.device) -> None:
         self._operation, self._launches, self._device = operation, launches, device
+        self._addresses: Any = launches[0].addresses if launches else {}
         self._is_ragged = operation.nbytes % PACK_BYTES != 0
         self._has_scales = any(place == _buffers.SCALE for place, _ in operation.layouts)
         # `empty_like` is the quickest way to allocate, where an output is like the first input.
@@ -38,8 +39,7 @@ class KernelCall:
         x = inputs[0]
         if self._is_ragged and x.nbytes % PACK_BYTES:
             return self._call_padded(x, scalars, registry)
-        launch = self._launches[0]
-        addresses = launch.addresses
+        addresses = self._addresses
         for place in self._operation.places:
             tensor = inputs[place]
             address = addresses[place] = tensor.data_ptr()
@@ -65,7 +65,7 @@ class KernelCall:
             allowed = not any(result is not None and _buffers.overlap(result, x) for result in results)
             row = registry.claim(x.data_ptr(), x.nbytes, allowed)
         for chunk in self._launches:
-            if chunk is not launch:
+            if chunk.addresses is not addresses:
                 chunk.addresses[:] = addresses
             chunk.start(scalars, self._operation.source_rows, strides, row)
         return results

@@ -40,10 +40,12 @@ class Launcher:
             self.channel.runtime.load(specs[start:] + specs[:start])
 
     def launches(self, signature: Signature, exchange: str, shape: Sequence[int]) -> list[Launch]:
-        """One launch a chunk. Even an empty message has one, so that the ranks compare their headers."""
+        """One launch a chunk. Even an empty exchange has one, so that the ranks compare their headers."""
         values = torch.Size(shape).numel()
         nbytes = values * signature.dtype.itemsize
         packs = -(-nbytes // PACK_BYTES)
+        if exchange == LOCAL and not packs:
+            return []
         operation = signature.source.kind if signature.source.kind != "tensor" else "all_reduce"
         fused = signature.sink != SinkSpec()
         spec, rows, most_teams = self._pick(

@@ -19,12 +19,12 @@ PLAIN_SIGNATURES = tuple(map(Signature, DTYPES))
 
 
 class SelfTest:
-    """Calls of two sizes, with other data each time, so that both buffers are used twice."""
+    """Calls of a size for each shape of kernel, with other data each time, so that stale data shows."""
 
     def __init__(self, rank: int, world: int, sms: int, device: torch.device) -> None:
         generator = torch.Generator("cpu").manual_seed(0)
         self._cases: list[tuple[Request, Inputs, list[Tensor | None]]] = []
-        for tokens in (1, sms + 1):
+        for tokens in (1, sms + 1, 2 * sms + 1):
             noise = torch.randn(
                 tokens + world + 2, HIDDEN, generator=generator, device="cpu", dtype=torch.bfloat16
             )

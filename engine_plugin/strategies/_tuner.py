@@ -29,6 +29,11 @@ class Stopwatch(Protocol):
         """Collective. This rank's seconds a call, for each candidate."""
 
 
+def scratch_bytes(thorough: bool) -> int:
+    """Enough for the inputs and outputs of the largest call, eager and in graphs."""
+    return 16 * (_THOROUGH_TOKENS if thorough else _QUICK_TOKENS)[-1] * _ROW_BYTES
+
+
 def tune(
     bootstrap: Bootstrap,
     stopwatch: Stopwatch,

@@ -181,7 +181,7 @@ def alone(ctx):
     x = torch.randn(3, 8, device=ctx.device)
     result = comm.all_reduce(x)
     assert torch.equal(result, x) and result.data_ptr() != x.data_ptr()
-    Case(method="moe_finalize_norm").check(ctx, comm, (3,), (None,))
+    Case(method="moe_finalize_norm").check(ctx, comm, (3, 0), (None,))
     return comm.strategies
 
 

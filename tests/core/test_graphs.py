@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from engine_plugin import CollectiveMismatch
+from engine_plugin import CollectiveMismatch, SetupError
 from tests.support import Ranks, device_tensor
 from tests.support.cases import (
     BF16,
@@ -281,3 +281,45 @@ def asleep(ctx):
 
 def test_graphs_survive_suspend_and_resume(ranks):
     ranks.run(2, asleep)
+
+
+def resumed_at_the_second_try(ctx):
+    with new_communicator(ctx) as comm:
+        comm.suspend()
+        with ctx.monkeypatch.context() as patch, pytest.raises(SetupError, match="emptying the workspace"):
+            if ctx.rank == 0:
+                patch.setattr(comm._endpoint._driver, "fill", lambda *_: 1 / 0)
+            comm.resume()
+        comm.resume()
+        x, total = pattern(ctx, 0, (2, 4096))
+        be_late(ctx, 1000 * ctx.rank)
+        assert torch.equal(comm.all_reduce(x), total)
+
+
+def test_a_resume_that_failed_can_be_tried_again(ranks):
+    ranks.run(2, resumed_at_the_second_try)
+
+
+def abandoned_capture(ctx):
+    comm, x = communicator(ctx), device_tensor((4, 4096), BF16)
+    with pytest.raises(ZeroDivisionError), comm.capture(), graph(ctx):
+        for _ in range(1 + ctx.rank):
+            comm.all_reduce(x, strategy="one_shot_pull")
+        raise ZeroDivisionError
+    return one_capture(ctx, comm, x, "one_shot_pull")
+
+
+def test_a_capture_that_raised_does_not_spoil_the_next(ranks):
+    assert ranks.run(2, abandoned_capture) == ["registered"] * 2
+
+
+def captured_alone(ctx):
+    with new_communicator(ctx) as comm:
+        x = torch.zeros(4, 4096, dtype=BF16, device=ctx.device)
+        with comm.capture(), graph(ctx) as captured:
+            result = comm.all_reduce(x)
+        replay_and_check(ctx, comm, captured, x, result, range(2))
+
+
+def test_a_group_with_only_the_backend_captures_with_no_warm_up(ranks):
+    ranks.run(1, captured_alone)
