@@ -4,6 +4,7 @@ vLLM's allreduce then needs NCCL 2.30 or later: name one in VLLM_NCCL_SO_PATH. F
 python -m benchmarks.ab_one_gpu MODEL --tp 2 ...
 """
 
+import json
 import os
 import sys
 
@@ -14,8 +15,10 @@ from tools.vllm_shims import vllm_shims
 if __name__ == "__main__":
     variables = vllm_shims.environment("one_gpu")
     os.environ.update(variables)
-    sys.path[:0] = variables["PYTHONPATH"].split(
-        os.pathsep
-    )  # The arms inherit this list, not the variable's.
+    # The arms inherit this list, not the variable's.
+    sys.path[:0] = variables["PYTHONPATH"].split(os.pathsep)
+    arguments = sys.argv[1:]
+    if not any(argument.replace("_", "-").startswith("--additional-config") for argument in arguments):
+        arguments += ["--additional-config", json.dumps({"tpfuse": vllm_shims.ONE_GPU_OPTIONS})]
     with mps_daemon():
-        app(["ab", *sys.argv[1:]], prog_name="tpfuse")
+        app(["ab", *arguments], prog_name="tpfuse")

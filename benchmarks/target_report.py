@@ -13,11 +13,23 @@ from engine_plugin.cli._output import Report, plot_grid, print_table
 from engine_plugin.strategies._exchanges import BACKEND
 
 # The GEMM comes last: of all that runs here, only it was not written for a share of a GPU.
-SECTIONS = ("choice", "ranks", "fp8", "hidden", "large", "workspace", "host", "start", "gemm")
+SECTIONS = (
+    "choice",
+    "ranks",
+    "fp8",
+    "hidden",
+    "large",
+    "deterministic",
+    "workspace",
+    "host",
+    "start",
+    "gemm",
+)
 WORKSPACE_RANKS = 8
 HIDDEN_NEIGHBOURS = {2880: (2048, 4096), 5120: (4096, 8192), 7168: (4096, 8192)}
 RANK_NEIGHBOURS = {3: (2, 4), 6: (4, 8)}
 CLIFF = 1.25  # How far above the line between its neighbours a time may lie.
+NOISE = 1.05  # Two communicators that run the same kernel differ by up to this much.
 MIB = 1 << 20
 
 
@@ -98,6 +110,16 @@ def _large(rows: list[Row]) -> Iterator[Verdict]:
             yield Verdict("64 MiB / 6.4 MiB", _where(large), large["us"] / small["us"], 11)
 
 
+def _deterministic(rows: list[Row]) -> Iterator[Verdict]:
+    for arms in _cells(rows, "arm", "ranks", "tokens"):
+        if (exact := arms.get("deterministic")) is None:
+            continue
+        if exact["bytes"] <= 8 * MIB:
+            yield Verdict("deterministic / default", _where(exact), exact["us"] / arms[DEFAULT]["us"], NOISE)
+        elif BACKEND in arms:
+            yield Verdict("deterministic / NCCL", _where(exact), exact["us"] / arms[BACKEND]["us"], 1.3)
+
+
 def _workspace(rows: list[Row]) -> Iterator[Verdict]:
     """The tuner may hand 8 MiB to a faster backend; the target is that our kernels can take it."""
     served = any(row["check"] == "exact" for row in rows)
@@ -117,6 +139,7 @@ _JUDGES: dict[str, Any] = {
     "fp8": _fp8,
     "hidden": lambda rows: _cliffs(rows, "hidden", "ranks", HIDDEN_NEIGHBOURS),
     "large": _large,
+    "deterministic": _deterministic,
     "workspace": _workspace,
     "gemm": _gemm,
 }
@@ -126,7 +149,7 @@ def show(report: Report) -> None:
     verdicts = judge(report)
     machines = {machine["ranks"]: machine for machine in report["machines"]}
     for (section, ranks), rows in grouped(report["rows"], "section", "ranks").items():
-        if section in ("choice", "gemm"):
+        if section in ("choice", "deterministic", "gemm"):
             unit = "µs a call over the GEMM alone" if section == "gemm" else "µs a call"
             for (op,), table in grouped(rows, "op").items():
                 title = f"{OP_TITLES[op]}, bf16, graph: {unit}; {machines[ranks]['summary']}"

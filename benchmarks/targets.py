@@ -50,6 +50,8 @@ def shapes_of(section: str, ranks: int) -> list[Shape]:
         return [Shape("norm", tokens, HIDDEN) for tokens in FEW_TOKENS]
     if section == "large" and ranks in (2, 8):
         return [Shape("plain", tokens, HIDDEN) for tokens in (410, 4096)]
+    if section == "deterministic" and ranks in (2, 8):
+        return [Shape("plain", tokens, HIDDEN) for tokens in (*FEW_TOKENS, 8192)]
     if section == "workspace" and ranks == WORKSPACE_RANKS:
         return [Shape("plain", 512, HIDDEN)]
     return []
@@ -64,7 +66,8 @@ def run_sections(sections: list[str], rank: Rank) -> None:
     with rank.communicator() as comm:
         for section in sections:
             every_arm = arms_of(rank, comm)
-            arms = {"choice": every_arm, "workspace": every_arm, "gemm": arms_of(rank, comm, forced=())}
+            unforced = arms_of(rank, comm, forced=())
+            arms = {"choice": every_arm, "workspace": every_arm, "gemm": unforced, "deterministic": unforced}
             for shape in shapes_of(section, rank.size):
                 for row in measure(
                     rank, comm, shape, arms.get(section, [DEFAULT]), ["graph"], gemm=section == "gemm"
@@ -72,6 +75,15 @@ def run_sections(sections: list[str], rank: Rank) -> None:
                     rank.report("rows", {"section": section, **row})
             if section == "host" and rank.size == 2:
                 time_host(rank, comm)
+            if section == "deterministic" and shapes_of(section, rank.size):
+                time_deterministic(rank)
+
+
+def time_deterministic(rank: Rank) -> None:
+    with rank.communicator(deterministic=True) as comm:
+        for shape in shapes_of("deterministic", rank.size):
+            for row in measure(rank, comm, shape, [DEFAULT], ["graph"]):
+                rank.report("rows", {"section": "deterministic", **row, "arm": "deterministic"})
 
 
 def time_host(rank: Rank, comm: Communicator) -> None:

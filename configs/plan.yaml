@@ -1,4 +1,4 @@
-# The plan that is used when tuning is off. docs/plans.md describes the format.
+# The plan that is used when tuning is off. docs/options.md describes the format.
 #
 # It comes from counting hops and bytes, not from timings. With W ranks and N bytes, one-shot takes one hop
 # and sends (W-1)N bytes a rank; two-shot takes two and sends 2N(W-1)/W. They cost the same at

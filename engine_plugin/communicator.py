@@ -320,7 +320,7 @@ class Communicator:
         results = self._call((method, outputs, kind, layout), (*tensors, scale), scalars, out, strategy)
         if kind == "static_fp8" and "quant" in outputs:
             results[-1] = scale
-        return NormResult(*results)
+        return NormResult._make(results)
 
     def _call(
         self,
@@ -334,7 +334,8 @@ class Communicator:
         if is_dynamo_compiling():
             return _ops.call(self.name, Request(*request), Inputs(*inputs), Scalars(*scalars), out, strategy)
         with self._lock:
-            self._require_usable()
+            if self._unusable or (self._channel is not None and self._channel.status[0]):
+                self._require_usable()
             if self._marks_ranges:
                 with torch.cuda.nvtx.range(f"tpfuse.{request[0]}"):
                     return self._dispatcher.run(request, inputs, scalars, out, strategy)

@@ -20,7 +20,8 @@ entries = next(importlib.metadata.distributions(name="tpfuse", path=[site])).ent
 assert {entry.group for entry in entries} == {"console_scripts", "vllm.general_plugins"}
 dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
 with Communicator(config=Config(emulate=True)) as comm:
-    print(comm.all_reduce(torch.ones(8, dtype=torch.bfloat16), strategy="one_shot_push")[0].item(), comm.describe())
+    total = comm.all_reduce(torch.ones(8, dtype=torch.bfloat16), strategy="one_shot_push")
+    print(total[0].item(), comm.describe())
 dist.destroy_process_group()
 """
 
@@ -45,11 +46,26 @@ def test_an_installed_copy_sums(tmp_path, way):
         for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "All"]):
             run("git", *command, cwd=source)
         requirement = f"git+{source.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, requirement)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        site,
+        requirement,
+    )
     shutil.rmtree(source)
 
     command = [sys.executable, "-c", PROGRAM, str(site), str(tmp_path / "store")]
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "stdout": subprocess.PIPE, "text": True}
+    options = {
+        "cwd": tmp_path,
+        "env": os.environ | {"PYTHONPATH": str(site)},
+        "stdout": subprocess.PIPE,
+        "text": True,
+    }
     for process in [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]:
         output = process.communicate(timeout=300)[0]
         assert process.returncode == 0 and output.startswith("2.0 ") and "built-in plan" in output

@@ -38,8 +38,12 @@ class Launch:
         row: tuple[int, int] | None,
     ) -> None:
         """`row` is the number and address of a row of the graph table."""
-        table, header = (0, self.header) if row is None else (row[1], self.header ^ (row[0] + 1))
-        _pack_call(self._params, _CALL_OFFSET, table, header, *scalars, source_rows, *scale_strides)
+        table, header = 0, self.header
+        if row is not None:
+            table, header = row[1], header ^ (row[0] + 1)
+        # Starred arguments would double the cost of this line.
+        (scale, eps, bias), (down, across) = scalars, scale_strides
+        _pack_call(self._params, _CALL_OFFSET, table, header, scale, eps, bias, source_rows, down, across)
         self._launch(self._prepared, self._arguments)
 
 
@@ -58,7 +62,7 @@ class Channel:
             owned.callback(driver.free, self._state)
             host_status, self._device_status = driver.allocate_host_mapped(8 * len(_abi.Status._fields))
             owned.callback(driver.free_host_mapped, host_status)
-            self._status = (ctypes.c_uint64 * len(_abi.Status._fields)).from_address(host_status)
+            self.status = (ctypes.c_uint64 * len(_abi.Status._fields)).from_address(host_status)
             self.attach((), 0)
             self.restart()
             self._owned = owned.pop_all()
@@ -80,7 +84,7 @@ class Channel:
         calls, counts = epoch % 2**31, [0] * (2 * _abi.MAX_STRATEGIES)
         self._driver.write(self._state, _abi.STATE.pack(epoch << _abi.BLOCK_BITS, 0, 0, calls, *counts))
         self.set_timeout(self.timeout_s)
-        ctypes.memset(self._status, 0, ctypes.sizeof(self._status))
+        ctypes.memset(self.status, 0, ctypes.sizeof(self.status))
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout_s = seconds
@@ -104,9 +108,9 @@ class Channel:
 
     def failure(self) -> CollectiveError | None:
         """Reads only host memory."""
-        if not self._status[0]:
+        if not self.status[0]:
             return None
-        status = _abi.Status(*self._status)
+        status = _abi.Status(*self.status)
         own, peer = f"rank {self._rank}", f"rank {status.peer}"
         number, ours = f"call {status.epoch + 1}", _abi.Header.decode(status.own_header)
         if status.failure == _abi.TIMEOUT:
@@ -126,12 +130,12 @@ class Channel:
 
     def take_bad_token(self) -> int | None:
         """A token whose MoE index was out of range, if there was one since the last look."""
-        if not (found := self._status[1]):
+        if not (found := self.status[1]):
             return None
-        self._status[1] = 0
+        self.status[1] = 0
         return int(found) - 1
 
     def close(self) -> None:
         # Another thread may be about to read it.
-        self._status = type(self._status)()
+        self.status = type(self.status)()
         self._owned.close()

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from engine_plugin import reference
 
-# Bounds the memory that an exact sum takes: this many values from each rank at a time.
-_EXACT_CHUNK = 1 << 23
+# Bounds the memory that an exact sum takes: this many values at a time.
+_EXACT_CHUNK = 1 << 25
 
 
 class Backend:
@@ -40,12 +40,13 @@ class Backend:
         return nullcontext()
 
     def exact_all_reduce(self, x: Tensor) -> Tensor:
-        """The backend only moves the data, and every rank adds it up in rank order."""
+        """The backend only moves the data. Each rank adds up one shard, in rank order, for all to collect."""
         total = torch.empty_like(x)
-        for part, result in zip(
-            x.view(-1).split(_EXACT_CHUNK), total.view(-1).split(_EXACT_CHUNK), strict=True
-        ):
-            parts = part.new_empty(self.world, len(part))
-            dist.all_gather(list(parts), part, group=self.group)
-            result.copy_(reference.all_reduce(list(parts)))
+        for start in range(0, x.numel(), _EXACT_CHUNK):
+            part = x.view(-1)[start : start + _EXACT_CHUNK]
+            shards = torch.nn.functional.pad(part, (0, -len(part) % self.world)).view(self.world, -1)
+            received = torch.empty_like(shards)
+            dist.all_to_all_single(received, shards, group=self.group)
+            dist.all_gather(list(received), reference.all_reduce(list(received)), group=self.group)
+            total.view(-1)[start : start + len(part)] = received.view(-1)[: len(part)]
         return total

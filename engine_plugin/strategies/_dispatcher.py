@@ -1,7 +1,7 @@
 """Serving one call: pick a route, then run a kernel, the backend, or the general path."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -57,7 +57,7 @@ class Dispatcher:
         self.registry: GraphRegistry | None = None  # set while graph inputs are being registered
         # A backend that cannot be captured is gloo, which goes through the host: it is only a last resort.
         self.backend_competes = backend.capturable and not deterministic
-        self.methods: Counter[str] = Counter()
+        self.methods: dict[str, int] = defaultdict(int)
         self.fallbacks: Counter[str] = Counter()
         self.backend_traffic: Counter[str] = Counter(calls=0, bytes=0)
         # For the general path, which has no kernel to report it: one more than a token with a bad MoE index.
@@ -97,7 +97,8 @@ class Dispatcher:
             if len(self._operations) >= _REMEMBERED_OPERATIONS:
                 self._operations.clear()
             self._operations[key] = operation
-        if not (type(scalars[0]) is type(scalars[1]) is type(scalars[2]) is float):
+        routed_scale, eps, weight_bias = scalars
+        if not (type(routed_scale) is type(eps) is type(weight_bias) is float):
             scalars = as_floats(scalars)
         method = request[0]
         given = (
@@ -110,7 +111,7 @@ class Dispatcher:
             mode = "registered" if registers else "graph"
         route = operation.routes.get((mode, strategy)) or self._route(operation, mode, strategy)
         if route.kernel is not None:
-            results = route.kernel(inputs, scalars, given, self.registry if route.claims else None)
+            results = route.kernel.run(inputs, scalars, given, self.registry if route.claims else None)
         elif route.strategy == BACKEND:
             results = self._through_backend(operation, route, Inputs(*inputs), Scalars(*scalars), given)
         else:
@@ -188,7 +189,7 @@ class Dispatcher:
         self, operation: Operation, route: _Route, inputs: Inputs, scalars: Scalars, given: Outputs | None
     ) -> Outputs:
         self.backend_traffic.update(calls=1, bytes=operation.nbytes)
-        partial = inputs.x if route.before is None else cast(Tensor, route.before(inputs, scalars)[0])
+        partial = inputs.x if route.before is None else cast(Tensor, route.before.run(inputs, scalars)[0])
         partial = partial.contiguous()
         if (fused := self._backends_own_norm(operation.signature.sink, partial, inputs, scalars)) is not None:
             return [None, fused[1], fused[0], None, None]
@@ -196,7 +197,7 @@ class Dispatcher:
         total = self.backend.exact_all_reduce(partial) if is_exact else self.backend.all_reduce(partial)
         if route.after is None:
             return [total, None, None, None, None]
-        return route.after(inputs._replace(x=total), scalars, given)
+        return route.after.run(inputs._replace(x=total), scalars, given)
 
     def _backends_own_norm(
         self, sink: SinkSpec, partial: Tensor, inputs: Inputs, scalars: Scalars

@@ -80,8 +80,8 @@ class Endpoint:
             self._start_afresh()
         if self.channel is not None:
             self.channel.set_timeout(config.timeout_s)
-        for counter in (self.dispatcher.methods, self.dispatcher.fallbacks):
-            counter.clear()
+        self.dispatcher.methods.clear()
+        self.dispatcher.fallbacks.clear()
         for counter in (self.dispatcher.backend_traffic, self.graphs.counts):
             counter.subtract(counter.copy())
 

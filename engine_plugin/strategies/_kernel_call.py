@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from engine_plugin.kernels._channel import Launch
 from engine_plugin.kernels._spec import PACK_BYTES
@@ -20,6 +20,7 @@ class KernelCall:
     def __init__(self, operation: Operation, launches: list[Launch], device: torch.device) -> None:
         self._operation, self._launches, self._device = operation, launches, device
         self._addresses: Any = launches[0].addresses if launches else {}
+        self._places, self._source_rows = operation.places, operation.source_rows
         self._is_ragged = operation.nbytes % PACK_BYTES != 0
         self._has_scales = any(place == _buffers.SCALE for place, _ in operation.layouts)
         # `empty_like` is the quickest way to allocate, where an output is like the first input.
@@ -28,7 +29,7 @@ class KernelCall:
             (place, None if is_like_x and place < 3 else layout) for place, layout in operation.layouts
         ]
 
-    def __call__(
+    def run(
         self,
         inputs: Sequence[Any],
         scalars: Sequence[float],
@@ -40,22 +41,22 @@ class KernelCall:
         if self._is_ragged and x.nbytes % PACK_BYTES:
             return self._call_padded(x, scalars, registry)
         addresses = self._addresses
-        for place in self._operation.places:
+        for place in self._places:
             tensor = inputs[place]
             address = addresses[place] = tensor.data_ptr()
             if address % PACK_BYTES or not tensor.is_contiguous():
-                return self(
+                return self.run(
                     [None if t is None else _buffers.packed(t) for t in inputs], scalars, given, registry
                 )
 
         results: Outputs = (
-            [None] * 5 if given is None else _buffers.writable(self._operation, Inputs(*inputs), given)
+            [None, None, None, None, None]
+            if given is None
+            else _buffers.writable(self._operation, Inputs(*inputs), given)
         )
         for place, layout in self._outputs:
             if (result := results[place]) is None:
-                result = results[place] = (
-                    torch.empty_like(x) if layout is None else layout.empty(self._device)
-                )
+                result = results[place] = empty_like(x) if layout is None else layout.empty(self._device)
             addresses[_FIRST_OUTPUT + place] = result.data_ptr()
         strides = result.stride() if self._has_scales else (0, 0)  # type: ignore[union-attr]
 
@@ -67,12 +68,12 @@ class KernelCall:
         for chunk in self._launches:
             if chunk.addresses is not addresses:
                 chunk.addresses[:] = addresses
-            chunk.start(scalars, self._operation.source_rows, strides, row)
+            chunk.start(scalars, self._source_rows, strides, row)
         return results
 
     def _call_padded(self, x: Tensor, scalars: Sequence[float], registry: GraphRegistry | None) -> Outputs:
         """Kernels move whole packs, so a message with a ragged end is summed in a longer copy."""
         longer = x.new_zeros(x.numel() + -x.nbytes % PACK_BYTES // x.itemsize)
         total = longer[: x.numel()].view(x.shape).copy_(x)
-        self(Inputs(longer), scalars, [longer, None, None, None, None], registry)
+        self.run(Inputs(longer), scalars, [longer, None, None, None, None], registry)
         return [total, None, None, None, None]

@@ -18,6 +18,19 @@ def row(section, us, **changes):
         ([row("hidden", 4, hidden=4096), row("hidden", 10, hidden=5120), row("hidden", 8)], [2], False),
         ([row("large", 10, bytes=1), row("large", 120, bytes=10)], [12], False),
         ([row("workspace", 5, check="close"), row("workspace", None, check="unsupported")], [1], False),
+        (
+            [row("deterministic", 2, bytes=1), row("deterministic", 3, bytes=1, arm="deterministic")],
+            [1.5],
+            False,
+        ),
+        (
+            [
+                row("deterministic", 5, arm="backend"),
+                row("deterministic", 6, bytes=1 << 27, arm="deterministic"),
+            ],
+            [1.2],
+            True,
+        ),
         ([row("gemm", 2), row("gemm", 8, arm="backend")], [0.25], True),
         ([row("ranks", 2, check="wrong")], [], False),
     ],

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engine_plugin import Communicator, reference
+from engine_plugin.strategies import _backend
 from tests.support.cases import (
     BF16,
     EXCHANGES,
@@ -164,6 +165,27 @@ def other_dtypes(ctx):
 
 def test_other_dtypes_go_to_the_backend(ranks):
     ranks.run(3, other_dtypes)
+
+
+def without_peer_memory(ctx):
+    ctx.monkeypatch.setattr(_backend, "_EXACT_CHUNK", 1000)
+    sent, all_to_all = [], torch.distributed.all_to_all_single
+    ctx.monkeypatch.setattr(
+        torch.distributed,
+        "all_to_all_single",
+        lambda received, shards, group: (
+            sent.append(shards.shape),
+            all_to_all(received, shards, group=group),
+        ),
+    )
+    comm = communicator(ctx, deterministic=True, transport="none")
+    Case(1001, method="all_reduce", extremes=True).check(ctx, comm, (0, 1, 9), (None,))
+    Case(method="moe_finalize_norm").check(ctx, comm, (2,), (None,))
+    return comm.strategies, set(sent)
+
+
+def test_a_deterministic_backend_moves_shards_that_we_add_in_rank_order(ranks):
+    assert ranks.run(3, without_peer_memory) == [(("backend",), {(3, 334), (3, 1), (3, 3), (3, 64)})] * 3
 
 
 def power_of_two(ctx):

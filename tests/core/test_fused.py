@@ -198,25 +198,6 @@ def test_a_shared_expert_counts_once_a_rank_that_passes_it(ranks):
     assert ranks.run(4, shared_experts) == [[4, 1, 10, 15]] * 4
 
 
-def one_row_in_many_batches(ctx, batches):
-    comm, case = communicator(ctx, deterministic=True), Case()
-    source, sink = case.arguments(1, ctx.rank, 0, ctx.device)
-    alone = case.call(comm, source, sink).norm[0]
-    for tokens in batches:
-        many_source, many_sink = case.arguments(tokens, ctx.rank, 1, ctx.device)
-        places = [0, tokens // 2, tokens - 1]
-        many_source["x"][places], many_sink["residual"][places] = source["x"], sink["residual"]
-        many_sink["weight"] = sink["weight"]
-        for strategy in comm.strategies:
-            norm = case.call(comm, many_source, many_sink, strategy=strategy).norm
-            assert_same_bits(norm[places], alone.expand(3, -1), f"{strategy}, {tokens} tokens")
-
-
-@pytest.mark.parametrize("world", [2, 3, 8])
-def test_a_rows_bits_do_not_depend_on_its_batch(ranks, world, full_length):
-    ranks.run(world, one_row_in_many_batches, (2, 7, 64, 513, 4096) if full_length else (2, 7))
-
-
 def unseen_under_capture(ctx):
     comm, case = communicator(ctx), Case(1544, method=FINALIZE, top_k=2, quant="token_fp8")
     source, sink = case.arguments(3, ctx.rank, 0, ctx.device)

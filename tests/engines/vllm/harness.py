@@ -6,14 +6,11 @@ Every engine gets its own folder and ports, so tests can run side by side.
 
 import contextlib
 import dataclasses
-import fcntl
-import functools
 import json
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -21,6 +18,7 @@ import httpx
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from engine_plugin.cli._shared_gpu import mps_daemon
 from tools.vllm_shims import vllm_shims
 
 ROOT = Path(__file__).parents[3]
@@ -160,35 +158,31 @@ def environment(folder, **extra):
     }
 
 
-@functools.cache
-def _gpu_lock():
-    return Path(tempfile.gettempdir(), f"tpfuse-engines-{os.getuid()}.lock").open("w")
-
-
-def wait_for_other_engines():
-    """Call before a worker is made to die: under MPS that can take the GPU's other clients with it."""
-    if ON_GPU:
-        fcntl.flock(_gpu_lock(), fcntl.LOCK_EX)
-
-
 @contextlib.contextmanager
 def _process_tree(command, log, env):
-    fcntl.flock(_gpu_lock(), fcntl.LOCK_SH)
-    with log.open("w") as file:
-        process = subprocess.Popen(
-            command, env=env, cwd=log.parent, stdout=file, stderr=subprocess.STDOUT, start_new_session=True
-        )
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGTERM)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(20)
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        fcntl.flock(_gpu_lock(), fcntl.LOCK_UN)
-        print(log.read_text(errors="replace"))  # pytest shows it when the test fails
+    # A daemon for each engine: under a shared one, their waiting kernels could fill every SM between them,
+    # and a worker that is made to die would take the others with it.
+    with mps_daemon() if ON_GPU else contextlib.nullcontext():
+        env = env | {name: value for name, value in os.environ.items() if name.startswith("CUDA_MPS_")}
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                command,
+                env=env,
+                cwd=log.parent,
+                stdout=file,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(20)
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            print(log.read_text(errors="replace"))  # pytest shows it when the test fails
 
 
 def generate(model, folder, *, env=(), then=None, **arguments):

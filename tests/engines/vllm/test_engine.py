@@ -89,7 +89,6 @@ def test_server_reports_its_calls_and_fails_on_a_stalled_rank(llama, tmp_path):
         assert sum(sample.value for sample in metric(server, "tpfuse_bytes_total")) > 0
         assert [sample.value for sample in metric(server, "tpfuse_timeouts_total")] == [0, 0]
 
-        harness.wait_for_other_engines()
         os.kill(int(re.search(r"Worker_TP1 pid=(\d+)", server.log)[1]), signal.SIGSTOP)
         answer = server.complete(llama.prompts[0])
         assert answer.is_server_error

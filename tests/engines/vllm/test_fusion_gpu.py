@@ -64,6 +64,41 @@ def test_engine_runs_fused_kernels_at_every_layer(name, tmp_path):
     }, collections.Counter(ours)
 
 
+def _alone_and_in_batches(llm, generate):
+    """One prompt's log-probabilities at each step, among more and more other prompts."""
+    from vllm import SamplingParams
+
+    greedy = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, detokenize=False, logprobs=5)
+    runs = []
+    for others in (0, 1, 6, 15):
+        prompts = [list(range(20 + other, 23 + 3 * other)) for other in range(others)]
+        prompts.insert(others // 2, [5, 9, 300, 41, 7])
+        outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], greedy, use_tqdm=False)
+        steps = outputs[others // 2].outputs[0].logprobs
+        runs.append([sorted((token, entry.logprob) for token, entry in step.items()) for step in steps])
+    return runs
+
+
+@pytest.mark.engine
+def test_batch_invariant_mode_keeps_the_fusion_and_the_log_probabilities(qwen3_moe, tmp_path):
+    run = harness.generate(
+        qwen3_moe,
+        tmp_path,
+        mode="graphs",
+        env={"VLLM_BATCH_INVARIANT": "1"},
+        max_num_seqs=16,
+        max_num_batched_tokens=512,
+        enable_prefix_caching=False,
+        then=_alone_and_in_batches,
+    )
+    assert run.tokens == qwen3_moe.tokens
+    alone, *in_batches = run.extra
+    assert len(alone) == 8 and in_batches == [alone] * 3
+    for stats in run.stats:
+        assert stats["operations"].keys() >= {"all_reduce_norm", "moe_finalize_norm"}
+        assert stats["strategies"]["backend"]["calls"] == 0
+
+
 FP8_DTYPE = torch.float8_e4m3fn
 TOKENS, HIDDEN = 37, 1024
 STATIC_SCALES = {"static": 0.013, "static_power_of_two": 2.0**-6}

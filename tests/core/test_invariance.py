@@ -1,0 +1,41 @@
+"""Batch invariance: a row's bits depend on neither its batch, its place in it, nor the strategy."""
+
+import pytest
+
+from tests.support.cases import Case, assert_same_bits, communicator
+
+CASES = {
+    "plain": Case(method="all_reduce"),
+    "fused": Case(),
+    "moe": Case(method="moe_finalize_norm", top_k=4),
+}
+
+
+def one_row_in_many_batches(ctx, case, batches):
+    comm = communicator(ctx, deterministic=True)
+
+    def output(source, sink, strategy=None):
+        result = case.call(comm, source, sink, strategy=strategy)
+        return result.norm if sink else result.sum
+
+    source, sink = case.arguments(1, ctx.rank, 0, ctx.device)
+    alone = output(source, sink)
+    for tokens in batches:
+        many_source, many_sink = case.arguments(tokens, ctx.rank, 1, ctx.device)
+        places = [0, tokens // 2, tokens - 1]
+        for name in source.keys() & {"x", "index", "weights", "shared"}:
+            many_source[name][places] = source[name]
+        if "rows" in source:
+            many_source["rows"][: len(source["rows"])] = source["rows"]
+        if sink:
+            many_sink["residual"][places], many_sink["weight"] = sink["residual"], sink["weight"]
+        for strategy in comm.strategies:
+            rows = output(many_source, many_sink, strategy)[places]
+            assert_same_bits(rows, alone.expand(3, -1), f"{strategy}, {tokens} tokens")
+    comm.check()
+
+
+@pytest.mark.parametrize("world", [2, 3, 8])
+@pytest.mark.parametrize("name", CASES)
+def test_a_rows_bits_do_not_depend_on_its_batch(ranks, name, world, full_length):
+    ranks.run(world, one_row_in_many_batches, CASES[name], (2, 7, 64, 513, 4096) if full_length else (2, 7))
