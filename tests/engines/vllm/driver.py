@@ -27,8 +27,9 @@ def main(job, result_file):
         "stats_at_start": llm.collective_rpc(worker_stats),
         "tokens": generate(),
         "stats": llm.collective_rpc(worker_stats),
-        "extra": job["then"] and pkgutil.resolve_name(job["then"])(llm, generate),
     }
+    print("Generated:", result, flush=True)  # for the log, in case `then` fails
+    result["extra"] = job["then"] and pkgutil.resolve_name(job["then"])(llm, generate)
     result_file.write_text(json.dumps(result))
     llm.llm_engine.engine_core.shutdown()
 

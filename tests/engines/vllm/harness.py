@@ -199,6 +199,7 @@ def generate(model, folder, *, env=(), then=None, **arguments):
     }
     log, result = folder / "vllm.log", folder / "result.json"
     result.unlink(missing_ok=True)
+    print("Expected tokens:", model.tokens)
     command = [sys.executable, "-m", "tests.engines.vllm.driver", json.dumps(job), str(result)]
     with (
         _process_tree(command, log, environment(folder, **dict(env))) as process,
