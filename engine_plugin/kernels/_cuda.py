@@ -104,7 +104,9 @@ class CudaRuntime(Runtime):
 
     def synchronize(self) -> None:
         with self._current():
-            check(cuda.cuCtxSynchronize())  # green contexts included
+            # The context's own wait can miss a graph that was replayed on a green context's stream.
+            check(cuda.cuStreamSynchronize(torch._C._cuda_getCurrentRawStream(self._index)))
+            check(cuda.cuCtxSynchronize())
 
     def close(self) -> None:
         with self._current():
