@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
 from engine_plugin.kernels._channel import Launch
 from engine_plugin.kernels._spec import PACK_BYTES
@@ -14,6 +14,9 @@ from engine_plugin.strategies._buffers import Outputs
 from engine_plugin.strategies._operation import Inputs, Operation
 
 _FIRST_OUTPUT = len(Inputs._fields)
+_NOWHERE = torch.device("meta")
+# What Inductor's generated code allocates with. It skips torch's dispatcher, most of an allocation's cost.
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class KernelCall:
@@ -23,11 +26,11 @@ class KernelCall:
         self._places, self._source_rows = operation.places, operation.source_rows
         self._is_ragged = operation.nbytes % PACK_BYTES != 0
         self._has_scales = any(place == _buffers.SCALE for place, _ in operation.layouts)
-        # `empty_like` is the quickest way to allocate, where an output is like the first input.
-        is_like_x = operation.signature.source.kind == "tensor"
         self._outputs = [
-            (place, None if is_like_x and place < 3 else layout) for place, layout in operation.layouts
+            (place, layout.shape, layout.empty(_NOWHERE).stride(), layout.dtype)
+            for place, layout in operation.layouts
         ]
+        self._gpu: int | None = device.index if device.type == "cuda" else None
 
     def run(
         self,
@@ -54,9 +57,11 @@ class KernelCall:
             if given is None
             else _buffers.writable(self._operation, Inputs(*inputs), given)
         )
-        for place, layout in self._outputs:
+        is_current = self._gpu is not None and self._gpu == torch._C._cuda_getDevice()
+        empty = _empty_on_current_gpu if is_current else self._empty
+        for place, shape, stride, dtype in self._outputs:
             if (result := results[place]) is None:
-                result = results[place] = empty_like(x) if layout is None else layout.empty(self._device)
+                result = results[place] = empty(shape, stride, dtype)
             addresses[_FIRST_OUTPUT + place] = result.data_ptr()
         strides = result.stride() if self._has_scales else (0, 0)  # type: ignore[union-attr]
 
@@ -70,6 +75,9 @@ class KernelCall:
                 chunk.addresses[:] = addresses
             chunk.start(scalars, self._source_rows, strides, row)
         return results
+
+    def _empty(self, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, stride, dtype=dtype, device=self._device)
 
     def _call_padded(self, x: Tensor, scalars: Sequence[float], registry: GraphRegistry | None) -> Outputs:
         """Kernels move whole packs, so a message with a ragged end is summed in a longer copy."""
