@@ -4,11 +4,11 @@ With a GPU this is a plain `pip install`. Without one, it leaves out the depende
 several gigabytes of them; tools/vllm_shims then runs vLLM on the CPU.
 """
 
-import importlib.metadata
 import re
 import shutil
 import subprocess
-import sys
+
+from _pip import pip_install, requirements_of
 
 VLLM = "vllm==0.35.0"
 
@@ -22,10 +22,6 @@ NOT_FOR_A_CPU = re.compile(
 )
 
 
-def pip_install(*arguments: str) -> None:
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", *arguments], check=True)
-
-
 def has_gpu() -> bool:
     smi = shutil.which("nvidia-smi")
     return smi is not None and subprocess.run([smi, "--list-gpus"], capture_output=True).returncode == 0
@@ -36,8 +32,8 @@ def main() -> None:
         pip_install(VLLM)
         return
     pip_install("--no-deps", VLLM)
-    wanted = [line for line in importlib.metadata.requires("vllm") or () if not NOT_FOR_A_CPU.match(line)]
-    pip_install("--no-warn-conflicts", TORCH, *(line for line in wanted if "extra ==" not in line))
+    wanted = [line for line in requirements_of("vllm") if not NOT_FOR_A_CPU.match(line)]
+    pip_install("--no-warn-conflicts", TORCH, *wanted)
     pip_install("--no-deps", TRITON)
 
 

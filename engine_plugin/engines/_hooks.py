@@ -1,6 +1,7 @@
 """How an adapter enters an engine, and how it finds out that it no longer can."""
 
 import functools
+import logging
 import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -19,6 +20,11 @@ def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     setattr(owner, name, hooked)
 
 
+def members(owner: str, *names: str) -> tuple[str, ...]:
+    """Seams that start alike."""
+    return tuple(owner + name for name in names)
+
+
 def missing_seams(seams: Iterable[str]) -> list[str]:
     """One line for each name of the form "module:attribute.attribute" that cannot be found."""
     problems = []
@@ -35,3 +41,10 @@ def untested_version(engine: str, version: str, tested: tuple[str, ...]) -> str 
     if version.partition("+")[0] in tested:
         return None
     return f"tpfuse {__version__} is tested with {engine} {', '.join(tested)}, not with {version}"
+
+
+def refuse_or_warn(message: str, remedy: str, on_incompatible: str, logger: logging.Logger) -> None:
+    """Stop start-up, unless the user prefers the engine as it ships. The caller then turns the plugin off."""
+    if on_incompatible == "error":
+        raise RuntimeError(f'{message}. {remedy}, or set "on_incompatible": "stock" to run without tpfuse.')
+    logger.warning("%s. Running without tpfuse.", message)

@@ -1,7 +1,8 @@
 """Prometheus metrics on an engine's own endpoint.
 
-The counters are in the workers and the endpoint is in another process. Each worker saves its statistics in
-a private folder from a thread, and a scrape reads the files, so no step waits for a scrape.
+The counters are in the workers and the endpoint is in another process, so no step waits for a scrape.
+Where that process takes a collector, each worker saves its statistics in a private folder from a thread, and
+a scrape reads the files. Where it reads only prometheus_client's own files, a worker has a `Mirror`.
 """
 
 import atexit
@@ -15,11 +16,31 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from prometheus_client import Counter, Gauge
 from prometheus_client.core import CounterMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 FOLDER_VARIABLE = "TPFUSE_METRICS_DIR"
 PERIOD_S = 1.0
+
+INFO = "The version, transport and plan in use."
+INFO_LABELS = ("version", "transport", "plan")
+COUNTERS = {
+    "tpfuse_calls": ("Calls, replays included.", ["strategy"]),
+    "tpfuse_bytes": ("Bytes of input.", ["strategy"]),
+    "tpfuse_fallbacks": ("Calls left to the engine's own path.", ["reason"]),
+    "tpfuse_timeouts": ("Calls that gave up on a peer.", []),
+}
+
+
+def _counts(stats: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...], int]]:
+    """A counter's name, the values of its own labels, and its total."""
+    for strategy, traffic in stats["strategies"].items():
+        yield "tpfuse_calls", (strategy,), traffic["calls"]
+        yield "tpfuse_bytes", (strategy,), traffic["bytes"]
+    for reason, count in stats["fallbacks"].items():
+        yield "tpfuse_fallbacks", (reason,), count
+    yield "tpfuse_timeouts", (), stats["timeouts"]
 
 
 def shared_folder() -> Path:
@@ -63,21 +84,35 @@ class WorkerCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         worker = ["engine", "rank"]
-        info = InfoMetricFamily("tpfuse", "The version, transport and plan in use.", labels=worker)
-        calls = CounterMetricFamily("tpfuse_calls", "Calls, replays included.", labels=[*worker, "strategy"])
-        size = CounterMetricFamily("tpfuse_bytes", "Bytes of input.", labels=[*worker, "strategy"])
-        fallbacks = CounterMetricFamily(
-            "tpfuse_fallbacks", "Calls left to the engine's own path.", labels=[*worker, "reason"]
-        )
-        timeouts = CounterMetricFamily("tpfuse_timeouts", "Calls that gave up on a peer.", labels=worker)
+        info = InfoMetricFamily("tpfuse", INFO, labels=worker)
+        counters = {
+            name: CounterMetricFamily(name, meaning, labels=[*worker, *own])
+            for name, (meaning, own) in COUNTERS.items()
+        }
         for file in sorted(self._folder.glob("*.json")):
             saved = json.loads(file.read_text())
             labels, stats = [saved["labels"][name] for name in worker], saved["stats"]
-            info.add_metric(labels, {name: str(stats[name]) for name in ("version", "transport", "plan")})
-            for strategy, counts in stats["strategies"].items():
-                calls.add_metric([*labels, strategy], counts["calls"])
-                size.add_metric([*labels, strategy], counts["bytes"])
-            for reason, count in stats["fallbacks"].items():
-                fallbacks.add_metric([*labels, reason], count)
-            timeouts.add_metric(labels, stats["timeouts"])
-        yield from (info, calls, size, fallbacks, timeouts)
+            info.add_metric(labels, {name: str(stats[name]) for name in INFO_LABELS})
+            for name, own_labels, total in _counts(stats):
+                counters[name].add_metric([*labels, *own_labels], total)
+        yield from (info, *counters.values())
+
+
+class Mirror:
+    """Copies one worker's statistics into ordinary metrics, for prometheus_client's multiprocess mode."""
+
+    def __init__(self, engine: int, rank: int) -> None:
+        self._worker = (str(engine), str(rank))
+        labels = ["engine", "rank", "group"]
+        self._info = Gauge("tpfuse_info", INFO, [*labels, *INFO_LABELS], multiprocess_mode="max")
+        self._counters = {
+            name: Counter(name, meaning, [*labels, *own]) for name, (meaning, own) in COUNTERS.items()
+        }
+        self._totals: dict[Counter, int] = {}
+
+    def update(self, group: str, stats: dict[str, Any]) -> None:
+        self._info.labels(*self._worker, group, *(stats[name] for name in INFO_LABELS)).set(1)
+        for name, own_labels, total in _counts(stats):
+            series = self._counters[name].labels(*self._worker, group, *own_labels)
+            series.inc(total - self._totals.get(series, 0))
+            self._totals[series] = total

@@ -1,11 +1,12 @@
 """The options that an engine passes to tpfuse."""
 
+import json
 import os
 from typing import Any, Literal
 
 import pydantic
 
-from engine_plugin._files import read_yaml, validated
+from engine_plugin._files import _mapping, read_yaml, validated
 from engine_plugin.config import Config
 
 
@@ -41,3 +42,15 @@ def parse_options(value: Any) -> EngineOptions | None:
             ) from None
     values = read_yaml(value)
     return validated(EngineOptions, {} if values is None else values, value)
+
+
+def options_in_variable(name: str) -> EngineOptions | None:
+    """Read an environment variable that holds a switch, a JSON object or a path. Unset or empty is off."""
+    text = os.environ.get(name, "").strip()
+    try:
+        is_json = text.startswith("{")
+        return parse_options(json.loads(text, object_pairs_hook=_mapping) if is_json else text or None)
+    except ValueError as error:
+        raise ValueError(
+            f"the variable {name} must be 1, 0, a JSON object or a file's path: {error}"
+        ) from None

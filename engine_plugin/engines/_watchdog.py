@@ -7,6 +7,7 @@ worker with it. So a thread looks at the failure flag, which is in host memory, 
 import logging
 import os
 import threading
+from collections.abc import Sequence
 
 from engine_plugin.communicator import Communicator
 
@@ -15,8 +16,8 @@ GRACE_S = 3.0  # a worker that is not stuck reports the error to its engine in t
 
 
 class Watchdog:
-    def __init__(self, communicator: Communicator, logger: logging.Logger) -> None:
-        self._communicator = communicator
+    def __init__(self, communicators: Sequence[Communicator], logger: logging.Logger) -> None:
+        self._communicators = communicators
         self._logger = logger
         self.failure: Exception | None = None
         self._lock = threading.Lock()
@@ -29,7 +30,8 @@ class Watchdog:
         with self._lock:
             if self.failure is None:
                 try:
-                    self._communicator.check(synchronize=False)
+                    for communicator in self._communicators:
+                        communicator.check(synchronize=False)
                 except Exception as error:
                     self.failure = error
                     self._logger.error("%s: %s; stopping this worker", type(error).__name__, error)

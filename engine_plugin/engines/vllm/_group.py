@@ -5,10 +5,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from engine_plugin.communicator import Communicator
 from engine_plugin.engines._hooks import around
+from engine_plugin.engines._reach import require_reached
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.vllm._backend import StockBackend
 from engine_plugin.engines.vllm._state import KEY
@@ -45,13 +44,7 @@ class HookedGroup:
 
     def require_hooked(self) -> None:
         """Collective. Prove with one call that vLLM's allreduce reaches the communicator."""
-        before = self.communicator.stats()["operations"]
-        self._group.all_reduce(torch.zeros(8, device=self._group.device))
-        if self.communicator.stats()["operations"] == before:
-            raise RuntimeError(
-                "tpfuse is on, but vLLM's tensor-parallel allreduce does not reach it. "
-                "Another plugin has probably replaced that call; VLLM_PLUGINS lists the ones to load."
-            )
+        require_reached(self._group, self.communicator, "vLLM")
 
     @contextlib.contextmanager
     def quiet(self) -> Iterator[bool]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine_plugin._version import __version__
-from engine_plugin.engines._hooks import missing_seams
+from engine_plugin.engines._hooks import members, missing_seams, refuse_or_warn
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.vllm import _fusion
 from engine_plugin.engines.vllm._state import logger, store_options
@@ -12,17 +12,12 @@ TESTED_VERSIONS = ("0.35.0",)
 
 WORKER_MODULE = "vllm.v1.worker.worker_base"
 
-
-def _members(owner: str, *names: str) -> tuple[str, ...]:
-    return tuple(owner + name for name in names)
-
-
 CONFIG_SEAMS = ("vllm.config:VllmConfig.__post_init__",)
-WORKER_SEAMS = _members(f"{WORKER_MODULE}:WorkerWrapperBase.", "init_device", "initialize_from_config")
+WORKER_SEAMS = members(f"{WORKER_MODULE}:WorkerWrapperBase.", "init_device", "initialize_from_config")
 SEAMS = (
     *CONFIG_SEAMS,
     *WORKER_SEAMS,
-    *_members(
+    *members(
         "vllm.v1.worker.gpu_worker:Worker.",
         "compile_or_warm_up_model",
         "determine_available_memory",
@@ -30,7 +25,7 @@ SEAMS = (
         "sample_tokens",
     ),
     "vllm.v1.outputs:AsyncModelRunnerOutput.get_output",
-    *_members(
+    *members(
         "vllm.distributed.parallel_state:",
         "GroupCoordinator.all_reduce",
         "GroupCoordinator.graph_capture",
@@ -38,7 +33,7 @@ SEAMS = (
         "get_tp_group",
         "model_parallel_is_initialized",
     ),
-    *_members(
+    *members(
         "vllm.distributed.device_communicators.cuda_communicator:CudaCommunicator.",
         "all_reduce",
         "checkpoint_prepare",
@@ -48,7 +43,7 @@ SEAMS = (
         "suspend",
     ),
     "vllm.distributed.device_communicators.flashinfer_all_reduce:destroy_fi_ar_workspace",
-    *_members(
+    *members(
         "vllm.model_executor.layers.fused_allreduce_gemma_rms_norm:",
         "_AR_RESIDUAL_RMS_NORM",
         "_can_use_flashinfer",
@@ -70,10 +65,5 @@ def give_way(vllm_config: Any, options: EngineOptions, problems: list[str]) -> N
     import vllm
 
     message = f"tpfuse {__version__} cannot hook vLLM {vllm.__version__}: {'; '.join(problems)}"
-    if options.on_incompatible == "error":
-        raise RuntimeError(
-            f"{message}. Use vLLM {TESTED_VERSIONS[-1]}, "
-            'or set "on_incompatible": "stock" to run without tpfuse.'
-        )
-    logger.warning("%s. Running without tpfuse.", message)
+    refuse_or_warn(message, f"Use vLLM {TESTED_VERSIONS[-1]}", options.on_incompatible, logger)
     store_options(vllm_config, None)

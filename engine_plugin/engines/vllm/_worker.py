@@ -9,13 +9,12 @@ from vllm.distributed.parallel_state import get_tp_group
 from engine_plugin.engines._hooks import around
 from engine_plugin.engines._metrics import Publisher
 from engine_plugin.engines._options import EngineOptions
+from engine_plugin.engines._steps import Deadline, Step
 from engine_plugin.engines._watchdog import Watchdog
 from engine_plugin.engines.vllm import _fusion
 from engine_plugin.engines.vllm._group import HookedGroup
 from engine_plugin.engines.vllm._state import logger, store_options
-from engine_plugin.engines.vllm._steps import Step, StepGuard
-
-WARM_UP_TIMEOUT_S = 1800.0  # one rank may compile for minutes while the others find their caches warm
+from engine_plugin.engines.vllm._steps import StepGuard
 
 
 def attach(worker: Any, vllm_config: Any, options: EngineOptions) -> None:
@@ -53,24 +52,19 @@ class _HookedWorker:
     def __init__(self, worker: Any, group: HookedGroup, timeout_s: float) -> None:
         self._worker = worker
         self._group = group
-        self._timeout_s = timeout_s
-        self._watchdog = Watchdog(group.communicator, logger)
+        self._deadline = Deadline([group.communicator], timeout_s, spared_steps=1)
+        self._serving = False
+        self._watchdog = Watchdog([group.communicator], logger)
         self._guard = StepGuard(group.communicator, self._watchdog)
         group.cleanups.callback(self._watchdog.stop)
-        group.cleanups.callback(self._guard.close)
+        group.cleanups.callback(self._guard.steps.close)
         self._publisher: Publisher | None = None
         self._published: Step | None = None
-        self._relax_deadline()
 
         around(worker, "determine_available_memory", self._profile_memory)
         around(worker, "compile_or_warm_up_model", self._warm_up)
         around(worker, "execute_model", self._execute_model)
         around(worker, "sample_tokens", self._guard.sample_tokens)
-
-    def _relax_deadline(self) -> None:
-        self._group.communicator.set_timeout(max(self._timeout_s, WARM_UP_TIMEOUT_S))
-        self._serving = self._armed = False
-        self._first_step: Step | None = None
 
     def _profile_memory(self, original: Callable[[], Any]) -> Any:
         with self._group.throwaway_graphs():
@@ -78,11 +72,12 @@ class _HookedWorker:
 
     def _warm_up(self, original: Callable[[], Any]) -> Any:
         # Elastic expert parallelism drops its graphs and comes here again.
-        self._relax_deadline()
+        self._deadline.relax()
+        self._serving = False
         self._group.release_graphs()
         result = original()
         self._group.require_hooked()
-        self._guard.call_the_roll()
+        self._guard.steps.call_the_roll()
         self._group.communicator.check()
         self._serving = True
         if self._publisher is None:
@@ -92,13 +87,10 @@ class _HookedWorker:
         return result
 
     def _execute_model(self, original: Callable[..., Any], scheduler_output: Any) -> Any:
-        # What warm-up skipped is compiled in the first real step, so the deadline is armed only after that.
-        if not self._armed and self._first_step is not None and self._first_step.has_ended():
-            self._group.communicator.set_timeout(self._timeout_s)
-            self._armed = True
+        self._deadline.arm_if_due()
         output = self._guard.execute_model(original, scheduler_output)
-        if self._serving and self._first_step is None and scheduler_output.total_num_scheduled_tokens:
-            self._first_step = self._guard.last_step
+        if self._serving and scheduler_output.total_num_scheduled_tokens:
+            self._deadline.count(self._guard.last_step)
         return output
 
     def _new_stats(self) -> dict[str, Any] | None:

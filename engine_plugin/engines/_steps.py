@@ -1,0 +1,146 @@
+"""Keeps the tokens of a failed call from leaving the engine, and a slow start from counting as a failure.
+
+Only one worker returns a step's tokens, but any worker's garbage can spoil them:
+- Its own calls. It reads the failure flag once the step has ended on the device.
+- Its tensor-parallel peers'. A rank that gave up on this one in the step's last call still sends its share
+  of the logits. So a step ends with one more tiny call, in which a failed rank stays silent.
+- Other pipeline stages'. They pass their results on without waiting for the device. So each tells the stage
+  that returns the tokens, from a thread, when its part of the step has ended well.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from engine_plugin.communicator import Communicator
+from engine_plugin.engines._watchdog import Watchdog
+
+VERDICT_TAG = 0x7F05E  # apart from the engine's own messages between stages
+WARM_UP_TIMEOUT_S = 1800.0  # one rank may compile for minutes while the others find their caches warm
+
+
+@dataclass
+class Step:
+    end: torch.cuda.Event | None  # None on a CPU, where a call has ended when it returns
+    other_stages: Future[None] | None = None
+
+    def has_ended(self) -> bool:
+        if self.end is None:
+            return True
+        torch.cuda.set_device(self.end.device)  # or a new thread would make a context on GPU 0
+        return bool(self.end.query())
+
+    def wait(self) -> None:
+        if self.end is not None and not self.has_ended():
+            self.end.synchronize()
+        if self.other_stages is not None:
+            self.other_stages.result()
+
+
+class Steps:
+    """Marks the end of each step on one worker.
+
+    Args:
+        communicators: Those whose ranks all take every step.
+        stages: The engine's pipeline group.
+        output_stage: The stage that returns tokens.
+        leads_stage: Whether this worker speaks for its stage.
+    """
+
+    def __init__(
+        self,
+        communicators: Sequence[Communicator],
+        watchdog: Watchdog,
+        device: torch.device,
+        stages: Any,
+        output_stage: int,
+        leads_stage: bool,
+    ) -> None:
+        # The engine's own path would not notice that a peer has failed.
+        self._rolls = [
+            (each, each.strategies[0]) for each in communicators if each.strategies[0] != "backend"
+        ]
+        self._answer = torch.zeros(4, device=device)
+        self._watchdog = watchdog
+        self._stages = stages
+        self._output_stage = output_stage
+        self._messenger = None
+        if stages.world_size > 1 and leads_stage:
+            self._messenger = ThreadPoolExecutor(1, "tpfuse-stages")
+
+    def call_the_roll(self) -> None:
+        for communicator, strategy in self._rolls:
+            communicator.all_reduce(self._answer, out=self._answer, strategy=strategy)
+
+    def end(self) -> Step:
+        """Collective. Call on the stream that has the step's work."""
+        self.call_the_roll()
+        end = None
+        if self._answer.is_cuda:
+            end = torch.cuda.Event(blocking=True)
+            end.record()
+        if self._messenger is None:
+            return Step(end)
+        if self._stages.rank_in_group == self._output_stage:
+            return Step(end, self._messenger.submit(self._hear_other_stages))
+        self._messenger.submit(self._tell_output_stage, Step(end))
+        return Step(end)
+
+    def vouch_for(self, step: Step) -> None:
+        """Wait for the step's end, and raise if its results must not be used."""
+        step.wait()
+        self._watchdog.check()
+
+    def close(self) -> None:
+        if self._messenger is not None:
+            self._messenger.shutdown(wait=False, cancel_futures=True)
+
+    def _tell_output_stage(self, step: Step) -> None:
+        ended_well = torch.zeros(1, dtype=torch.bool, device="cpu")
+        try:
+            self.vouch_for(step)
+            ended_well.fill_(True)
+        finally:
+            dist.send(ended_well, self._stages.ranks[self._output_stage], self._stages.cpu_group, VERDICT_TAG)
+
+    def _hear_other_stages(self) -> None:
+        ended_well = torch.zeros(1, dtype=torch.bool, device="cpu")
+        for stage, rank in enumerate(self._stages.ranks):
+            if stage == self._output_stage:
+                continue
+            dist.recv(ended_well, rank, self._stages.cpu_group, VERDICT_TAG)
+            if not ended_well:
+                raise RuntimeError(f"tpfuse: a call failed in pipeline stage {stage}; see that worker's log")
+
+
+class Deadline:
+    """Long at first. What warm-up skipped is compiled in the first real steps, so those are spared too."""
+
+    def __init__(self, communicators: Sequence[Communicator], timeout_s: float, spared_steps: int) -> None:
+        self._communicators = communicators
+        self._timeout_s = timeout_s
+        self._spared_steps = spared_steps
+        self.relax()
+
+    def relax(self) -> None:
+        self._set(max(self._timeout_s, WARM_UP_TIMEOUT_S))
+        self._steps_seen = 0
+        self._last_spared: Step | None = None
+
+    def count(self, step: Step) -> None:
+        self._steps_seen += 1
+        if self._steps_seen == self._spared_steps:
+            self._last_spared = step
+
+    def arm_if_due(self) -> None:
+        if self._last_spared is not None and self._last_spared.has_ended():
+            self._last_spared = None
+            self._set(self._timeout_s)
+
+    def _set(self, seconds: float) -> None:
+        for communicator in self._communicators:
+            communicator.set_timeout(seconds)

@@ -1,0 +1,111 @@
+"""The hooks that every process of SGLang gets while the plugin is on. The rest waits for a scheduler.
+
+They are not in SGLang's `HookRegistry`, which only logs a hook that it could not apply. They go on just after
+the registry's, so they wrap whatever other plugins put there, and an error stops start-up.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import sglang
+
+from engine_plugin.engines._hooks import around, missing_seams, untested_version
+from engine_plugin.engines._options import EngineOptions, options_in_variable
+from engine_plugin.engines.sglang import _seams
+from engine_plugin.engines.sglang._state import SWITCH, logger
+
+if TYPE_CHECKING:
+    from engine_plugin.engines.sglang._worker import Worker
+
+
+def install() -> None:
+    options = options_in_variable(SWITCH)
+    if options is not None:
+        _Plugin(options).follow_registry()
+
+
+class _Plugin:
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._has_hooked_start = self._has_hooked_scheduler = self._gave_way = False
+        self._worker: Worker | None = None
+
+    def follow_registry(self) -> None:
+        if self._accepts(missing_seams(_seams.LOADER_SEAMS)):
+            from sglang.srt.plugins.hook_registry import HookRegistry
+
+            around(HookRegistry, "apply_hooks", self._apply_hooks)
+
+    def _accepts(self, problems: list[str]) -> bool:
+        if problems:
+            _seams.give_way(self._options, problems)
+            self._gave_way = True
+            os.environ[SWITCH] = "0"  # for the processes that this one starts
+        return not self._gave_way
+
+    def _apply_hooks(self, original: Callable[[], None]) -> None:
+        original()
+        if self._has_hooked_start or not self._accepts(missing_seams(_seams.START_SEAMS)):
+            return
+        from sglang.srt.distributed import bootstrap
+        from sglang.srt.server_args import ServerArgs
+
+        around(ServerArgs, "check_server_args", self._check_arguments)
+        around(bootstrap, "init_parallel_runtime", self._init_groups)
+        self._has_hooked_start = True
+        # That module takes seconds to import, and a scheduler's process has it by now.
+        if _seams.SCHEDULER_MODULE in sys.modules:
+            self._hook_scheduler()
+
+    def _hook_scheduler(self) -> None:
+        if not self._has_hooked_scheduler and self._accepts(missing_seams(_seams.SCHEDULER_SEAMS)):
+            scheduler = sys.modules[_seams.SCHEDULER_MODULE].Scheduler
+            around(scheduler, "get_init_info", self._announce_ready)
+            around(scheduler, "run_event_loop", self._run_event_loop)
+            self._has_hooked_scheduler = True
+
+    def _check_arguments(self, original: Callable[[Any], None], arguments: Any) -> None:
+        """Runs once, in the process that starts the others."""
+        original(arguments)
+        if warning := untested_version("SGLang", sglang.__version__, _seams.TESTED_VERSIONS):
+            logger.warning(warning)
+        if flags := _seams.unsupported_flags(arguments):
+            _seams.give_way_to_flags(self._options, flags)
+            self._gave_way = True
+            os.environ[SWITCH] = "0"
+
+    def _init_groups(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if self._gave_way:
+            return
+        from sglang.srt.platforms import current_platform
+
+        problems = _seams.check_seams(fusion=self._options.fuse_norm or self._options.fuse_moe)
+        if not (current_platform.is_cuda() or current_platform.is_cpu()):
+            problems.append(f"its platform is {current_platform.device_name}, and tpfuse needs CUDA")
+        if self._accepts(problems):
+            from engine_plugin.engines.sglang._worker import Worker
+
+            self._hook_scheduler()
+            self._worker = Worker(self._options)
+
+    def _announce_ready(self, original: Callable[[Any], Any], scheduler: Any) -> Any:
+        if not self._gave_way:
+            if self._worker is None:
+                raise _bypassed("bootstrap.init_parallel_runtime")
+            self._worker.start_serving(scheduler)
+        return original(scheduler)
+
+    def _run_event_loop(self, original: Callable[[Any], None], scheduler: Any) -> None:
+        if not self._gave_way and (self._worker is None or not self._worker.is_serving):
+            raise _bypassed("Scheduler.get_init_info")
+        original(scheduler)
+
+
+def _bypassed(seam: str) -> RuntimeError:
+    return RuntimeError(
+        f"tpfuse is on, but its hook on {seam} did not run. "
+        "Another plugin has probably replaced that function; SGLANG_PLUGINS lists the ones to load."
+    )

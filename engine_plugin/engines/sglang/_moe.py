@@ -1,0 +1,160 @@
+"""Makes MoE layers hand their experts' rows to the next layer, whose allreduce then adds them up too.
+
+A layer is chosen once, when the model is loaded. So every rank, and every batch, takes the same path.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers.layer_boundary.contracts import BatchVariant
+from sglang.srt.layers.layer_boundary.layout import SumGroup, _sum_group
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
+from sglang.srt.model_executor.model_runner import ModelRunner
+from torch import Tensor
+
+from engine_plugin.engines._hooks import around
+from engine_plugin.engines.sglang._rows import ExpertRows
+from engine_plugin.engines.sglang._state import communicator_of, logger
+
+# The decoder layers that do nothing to their MoE's output but what `ExpertRows` allows, and their MoE blocks.
+_BLOCKS = {
+    "sglang.srt.models.deepseek_v2.DeepseekV2DecoderLayer": ("mlp", "DeepseekV2MoE"),
+    "sglang.srt.models.minimax_m2.MiniMaxM2DecoderLayer": ("block_sparse_moe", "MiniMaxM2MoE"),
+    "sglang.srt.models.mixtral.MixtralDecoderLayer": ("block_sparse_moe", "MixtralMoE"),
+    "sglang.srt.models.qwen3_moe.Qwen3MoeDecoderLayer": ("mlp", "Qwen3MoeSparseMoeBlock"),
+}
+# The methods that return their runner's output as it is.
+_METHODS = ("UnquantizedFusedMoEMethod", "Fp8MoEMethod")
+
+_NUMBERED_ROWS = 1 << 18
+
+
+def install(deterministic: bool) -> None:
+    triton = _TritonRunners()
+    around(fused_moe, "moe_combine_topk", triton.combine)
+
+    def load_model(original: Callable[[Any], Any], runner: Any) -> Any:
+        outcome = original(runner)
+        hand_over_rows(runner.model, triton, deterministic)
+        return outcome
+
+    around(ModelRunner, "load_model", load_model)
+
+
+def hand_over_rows(model: torch.nn.Module, triton: "_TritonRunners", deterministic: bool) -> None:
+    chosen = 0
+    for layer in model.modules():
+        block = _block_of(layer)
+        if block is None or not _can_hand_over(layer.ffn_boundary):
+            continue
+        if _runs_triton(block.experts):
+            triton.adopt(block.experts)
+        # DeepSeek's block hands these over only in graphs, which would make its bits depend on the batch.
+        elif deterministic or not _defers_by_itself(block):
+            continue
+        _allow_handoff(layer.ffn_boundary)
+        chosen += 1
+    if chosen and _sum_group(SumGroup.MOE_OUTPUT).rank_in_group == 0:
+        logger.info("tpfuse: %d MoE layers finalize inside the allreduce", chosen)
+
+
+def _block_of(layer: Any) -> Any:
+    attribute, name = _BLOCKS.get(f"{type(layer).__module__}.{type(layer).__name__}", ("", ""))
+    block = getattr(layer, attribute, None)
+    return block if type(block).__name__ == name else None
+
+
+def _can_hand_over(boundary: Any) -> bool:
+    """Whether SGLang itself would leave this stage's whole sum to the next, on the same rows, in any batch."""
+    plan = boundary.plan
+    if plan.fusions is not None or plan.terminal or set(plan.paths) != {BatchVariant.ORDINARY}:
+        return False
+    path = plan.paths[BatchVariant.ORDINARY]
+    return (
+        path.exit.single_sum
+        and path.output.may_defer_to_next
+        and path.output.group is SumGroup.MOE_OUTPUT
+        and path.output.sum_impl is None
+        and not (path.returns_over_dp or path.writes_at_handoff or path.exit.sum_in_reduce_scatter)
+        and communicator_of(_sum_group(SumGroup.MOE_OUTPUT)) is not None
+    )
+
+
+def _runs_triton(experts: Any) -> bool:
+    return (
+        type(experts).__name__ == "FusedMoE"
+        and type(experts.quant_method).__name__ in _METHODS
+        and experts.runner is not None
+        and experts.runner.runner_backend.is_triton()
+        and not experts.reduce_results
+    )
+
+
+def _defers_by_itself(block: Any) -> bool:
+    return type(block).__name__ == "DeepseekV2MoE" and block.experts.supports_deferred_finalize
+
+
+class _AlwaysDefer:
+    """A fusion provider for a stage that is already built, of which only the exit's questions are left."""
+
+    def can_defer_finalize(self, plan: Any, batch: Any) -> bool:
+        return True
+
+    def can_defer_all_reduce(self, plan: Any, batch: Any) -> bool:
+        return False
+
+
+def _allow_handoff(boundary: Any) -> None:
+    boundary.plan.fusions = _AlwaysDefer()
+    # What `finish` does, less its refusal of a stage with a provider.
+    boundary.finish = lambda output, batch, **context: boundary.exit(batch, **context).finish(output)
+
+
+class _TritonRunners:
+    """Stops the chosen layers' Triton runners before their last kernel, the sum over each token's experts."""
+
+    def __init__(self) -> None:
+        self._is_wanted = False
+        self._taken: tuple[Tensor, float] | None = None
+
+    def adopt(self, experts: Any) -> None:
+        # Made now: under capture it would belong to one graph, and to memory that the memory saver frees.
+        numbers = _row_numbers(_sum_group(SumGroup.MOE_OUTPUT).device)
+        around(experts.runner, "run", functools.partial(self._run, numbers))
+
+    def combine(self, original: Callable[..., Tensor], *args: Any, **call: Any) -> Tensor:
+        if not self._is_wanted or args:
+            return original(*args, **call)
+        # In these cases the second GEMM has already written the output.
+        if call["no_combine"] or call["use_fused_moe_sum_all_reduce"] or not call["_use_intermediate"]:
+            return original(**call)
+        scale = call["routed_scaling_factor"]
+        self._taken = (call["intermediate_cache3"], 1.0 if scale is None else float(scale))
+        unwritten: Tensor = call["out_hidden_states"]
+        return unwritten
+
+    def _run(self, numbers: Tensor, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._is_wanted = True
+        try:
+            output = original(*args, **kwargs)
+            taken = self._taken
+        finally:
+            self._is_wanted, self._taken = False, None
+        if taken is None:
+            return output
+        # The rows are already weighted, and those of another rank's experts are zero.
+        rows, scale = taken
+        tokens, top_k, hidden = rows.shape
+        if tokens * top_k > len(numbers):
+            numbers = torch.arange(tokens * top_k, dtype=numbers.dtype, device=numbers.device)
+        index = numbers[: tokens * top_k].view(tokens, top_k)
+        handoff = ExpertRows(_sum_group(SumGroup.MOE_OUTPUT), rows.view(-1, hidden), index, scale=scale)
+        return StandardCombineInput(hidden_states=handoff)
+
+
+@functools.cache
+def _row_numbers(device: torch.device) -> Tensor:
+    return torch.arange(_NUMBERED_ROWS, dtype=torch.int32, device=device)

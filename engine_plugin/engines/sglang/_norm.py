@@ -1,0 +1,117 @@
+"""Offers our fused allreduce, residual add and RMSNorm to each boundary between a layer's stages.
+
+A boundary tries its candidates in order, and each may decline with None. Ours follow those of the model's own
+fusion provider, and come before FlashInfer's. They are not a provider themselves: a stage has room for one,
+and most models end a stage in a way that SGLang forbids once it has one.
+
+What makes a candidate decline is the same on every rank, and never the number of tokens.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from sglang.srt.layers.layer_boundary import construction
+from sglang.srt.layers.layer_boundary.contracts import BatchVariant, FfnInputFusion
+from sglang.srt.layers.layer_boundary.layout import SumGroup, _sum_group
+from sglang.srt.layers.layer_boundary.output import UnreducedOutput
+from sglang.srt.layers.layernorm import GemmaRMSNorm, RMSNorm
+from torch import Tensor
+
+from engine_plugin.engines._hooks import around
+from engine_plugin.engines.sglang._rows import ExpertRows, expert_rows_in
+from engine_plugin.engines.sglang._state import communicator_of
+
+Fused = tuple[Tensor | None, Tensor | None] | None  # the norm and the new residual
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class _Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+    weight_bias: float
+
+
+@functools.cache
+def install() -> None:
+    around(construction, "attn_input_fusions", _before_attention)
+    around(construction, "ffn_input_fusions", _before_ffn)
+
+
+def _before_attention(original: Callable[..., Any], plan: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    stock = original(plan, *args, **kwargs)
+    own = len(plan.fusions.attn_input_fusions(plan)) if plan.fusions else 0
+    return (*stock[:own], functools.partial(_complete_ffn, plan), *stock[own:])
+
+
+def _before_ffn(original: Callable[..., Any], plan: Any) -> tuple[Any, ...]:
+    stock = original(plan)
+    own = len(plan.fusions.ffn_input_fusions(plan)) if plan.fusions else 0
+    ours = [
+        FfnInputFusion(completes=group, run=functools.partial(_complete_attention, plan, group))
+        for group in (SumGroup.ATTN_TP, SumGroup.TP)
+    ]
+    return (*stock[:own], *ours, *stock[own:])
+
+
+def _complete_attention(plan: Any, group: Any, partial: Tensor, residual: Tensor | None, batch: Any) -> Fused:
+    return _fuse(_sum_group(group), partial, residual, None, plan.norm)
+
+
+def _complete_ffn(plan: Any, owed: Any, residual: Tensor, batch: Any, addition: Tensor | None) -> Fused:
+    # In the other variants a stage also moves its rows, which a candidate that answers would skip.
+    if plan.variant_for(batch) is not BatchVariant.ORDINARY:
+        return None
+    if isinstance(owed, UnreducedOutput):
+        has_own_sum = owed.complete_sum is not None
+        return None if has_own_sum else _fuse(owed.group, owed.partial, residual, addition, plan.norm)
+    rows = expert_rows_in(owed)
+    return None if rows is None else _fuse(rows.group, rows, residual, addition, plan.norm)
+
+
+def _fuse(
+    group: Any, source: Tensor | ExpertRows, residual: Tensor | None, addition: Tensor | None, module: Any
+) -> Fused:
+    communicator, norm = communicator_of(group), _plain_norm(module)
+    if communicator is None or norm is None or residual is None:
+        return None
+    if addition is not None:
+        residual = residual + addition  # the order of SGLang's own kernels
+    if (
+        (residual.shape, residual.dtype) != (source.shape, source.dtype)
+        or residual.dtype not in _DTYPES
+        or norm.weight.dtype not in (residual.dtype, torch.float32)
+        or (norm.weight.shape, norm.weight.device) != (residual.shape[1:], residual.device)
+    ):
+        return None
+    sink = (residual, norm.weight, norm.eps)
+    if isinstance(source, Tensor):
+        result = communicator.all_reduce_norm(source, *sink, weight_bias=norm.weight_bias)
+    else:
+        result = communicator.moe_finalize_norm(
+            source.rows,
+            source.index,
+            source.weights,
+            *sink,
+            shared=source.shared,
+            routed_scale=source.scale,
+            weight_bias=norm.weight_bias,
+        )
+    return result.norm, result.residual
+
+
+def _plain_norm(module: Any) -> _Norm | None:
+    """None for a subclass, or for a setting, that computes something else than our kernel."""
+    if type(module) is GemmaRMSNorm:
+        return _Norm(module.weight.data, module.variance_epsilon, 1.0)
+    if type(module) is not RMSNorm or not module.has_weight:
+        return None
+    unusual = (
+        module.cast_x_before_out_mul,
+        module.fp32_residual,
+        module.override_orig_dtype,
+        module.variance_size_override,
+    )
+    return None if any(unusual) else _Norm(module.weight.data, module.variance_epsilon, 0.0)

@@ -1,0 +1,118 @@
+"""Turns the plugin on in one scheduler's process, and follows that scheduler from warm-up into serving."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.environ import envs
+from sglang.srt.layers.dp_attention import require_mlp_tp_gather
+from sglang.srt.runtime_context import get_exec, get_parallel
+
+from engine_plugin.communicator import Communicator
+from engine_plugin.engines._hooks import around
+from engine_plugin.engines._options import EngineOptions
+from engine_plugin.engines._reach import require_reached
+from engine_plugin.engines._steps import Deadline, Steps
+from engine_plugin.engines._watchdog import Watchdog
+from engine_plugin.engines.sglang._group import hook_group
+from engine_plugin.engines.sglang._state import KEY, logger
+from engine_plugin.engines.sglang._steps import StepGuard
+
+SPARED_STEPS = 2  # a prefill and a decode
+
+
+def fitted_options(options: EngineOptions) -> EngineOptions:
+    """The user's options, with those that the engine's own settings decide."""
+    settings, changes = get_exec(), {}
+    if settings.deterministic.enable_deterministic_inference:
+        changes["deterministic"] = True
+    # That mode promises a trainer's bits, and so its order of operations in the norm.
+    if settings.deterministic.rl_on_policy_target is not None:
+        changes |= {"fuse_norm": False, "fuse_moe": False}
+    # Neither a compiled model nor an overlapped one can carry unsummed rows from one layer to the next.
+    if settings.graph.enable_torch_compile or settings.overlap.enable_two_batch_overlap:
+        changes["fuse_moe"] = False
+    # The memory saver puts new pages behind old addresses, and a peer's mapping would still show the old ones.
+    # With DP attention each rank picks its graph from its own batch, so a peer's input may be in another one.
+    if settings.features.enable_memory_saver or get_parallel().attn_dp_enabled:
+        changes["register_graph_buffers"] = False
+    return options.model_copy(update=changes)
+
+
+class Worker:
+    def __init__(self, options: EngineOptions) -> None:
+        """Collective. Make it when the process has its groups, and before it builds the model."""
+        parallel, options = get_parallel(), fitted_options(options)
+        self.is_serving = False
+        self._cleanups = contextlib.ExitStack()
+        # The attention and MoE groups are the tensor-parallel group itself wherever they are as wide.
+        self._communicators: dict[Any, Communicator] = {
+            group: hook_group(group, options.communicator_config(), self._cleanups)
+            for group in dict.fromkeys([parallel.tp_group, parallel.attn_tp_group])
+            if group.world_size > 1
+        }
+        if not self._communicators:
+            if parallel.pp_rank == 0:
+                logger.info("tpfuse: nothing to do at tensor-parallel size 1")
+            return
+        communicators = list(self._communicators.values())
+        self._deadline = Deadline(communicators, options.timeout_s, SPARED_STEPS)
+        self._watchdog = Watchdog(communicators, logger)
+        self._cleanups.callback(self._watchdog.stop)
+        if options.fuse_norm:
+            from engine_plugin.engines.sglang import _norm
+
+            _norm.install()
+        if options.fuse_moe:
+            from engine_plugin.engines.sglang import _moe
+
+            _moe.install(options.deterministic)
+        for group, communicator in self._communicators.items():
+            if group.rank_in_group == 0:
+                logger.info("%s, for %s", communicator.describe(), group.unique_name)
+
+    def start_serving(self, scheduler: Any) -> None:
+        """Collective. Call when the scheduler has its model and graphs, and before its first step."""
+        if self._communicators and not self.is_serving:
+            self._guard(scheduler)
+        self.is_serving = True
+
+    def _guard(self, scheduler: Any) -> None:
+        parallel = get_parallel()
+        for group, communicator in self._communicators.items():
+            require_reached(group, communicator, "SGLang")
+        in_step = [
+            communicator
+            for group, communicator in self._communicators.items()
+            if group is parallel.attn_tp_group or _all_ranks_take_every_step()
+        ]
+        steps = Steps(
+            in_step,
+            self._watchdog,
+            parallel.tp_group.device,
+            parallel.pp_group,
+            output_stage=0,
+            leads_stage=parallel.attn_tp_rank == 0,
+        )
+        self._cleanups.callback(steps.close)
+        steps.call_the_roll()
+        for communicator in self._communicators.values():
+            communicator.check()
+        StepGuard(scheduler, steps, self._deadline, self._stats)
+        # SGLang's table of request handlers already holds the scheduler's own method of this name.
+        around(scheduler.internal_state, "get_internal_state", self._add_stats)
+
+    def _stats(self) -> dict[str, dict[str, Any]]:
+        return {each.name.partition(":")[0]: each.stats() for each in self._communicators.values()}
+
+    def _add_stats(self, original: Callable[[Any], Any], request: Any) -> Any:
+        answer = original(request)
+        answer.internal_state[KEY] = self._stats()
+        return answer
+
+
+def _all_ranks_take_every_step() -> bool:
+    """If not, DP attention's replicas sum nothing together, and a roll call would wait for one that is idle."""
+    if not get_parallel().attn_dp_enabled:
+        return True
+    return require_mlp_tp_gather() and not envs.SGLANG_SCHEDULER_SKIP_ALL_GATHER.get()

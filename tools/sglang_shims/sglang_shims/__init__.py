@@ -1,0 +1,62 @@
+"""Runs unmodified SGLang where it was not meant to run: on a CPU, or with all ranks on one GPU.
+
+This is for tests, and is no part of the installed package. Start SGLang with the variables of `environment()`
+and the `ARGUMENTS`; it then finds `register` through the dist-info beside this package. Nothing here touches
+what tpfuse hooks.
+"""
+
+import importlib
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+SWITCH = "TPFUSE_SGLANG_SHIMS"
+
+Machine = Literal["cpu", "one_gpu"]
+
+ARGUMENTS: dict[Machine, dict[str, Any]] = {
+    "cpu": {"device": "cpu", "dtype": "float32", "attention_backend": "torch_native"},
+    "one_gpu": {
+        "dtype": "bfloat16",
+        "attention_backend": "triton",
+        "sampling_backend": "pytorch",
+        "moe_runner_backend": "triton",
+        "disable_custom_all_reduce": True,  # its grids assume a whole GPU
+        "enforce_disable_flashinfer_allreduce_fusion": True,  # its workspace needs a GPU a rank
+    },
+}
+
+_HERE = Path(__file__).parents[1]
+_COMMON = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",  # or SGLang finds its address by connecting to a public one
+}
+_BY_MACHINE = {
+    "cpu": {"CUDA_VISIBLE_DEVICES": "", "SGLANG_USE_CPU_ENGINE": "1"},
+    "one_gpu": {
+        "NCCL_MAX_CTAS": "4",
+        "NCCL_MULTI_RANK_GPU_ENABLE": "1",  # NCCL 2.30 and later
+        "NCCL_NVLS_ENABLE": "0",
+        "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
+    },
+}
+
+
+def environment(machine: Machine) -> dict[str, str]:
+    """The variables to add to those of a process that will import SGLang."""
+    stand_ins = str(_HERE / "stand_ins") if machine == "cpu" else None
+    search_path = [str(_HERE), stand_ins, os.environ.get("PYTHONPATH")]
+    return {
+        **_COMMON,
+        **_BY_MACHINE[machine],
+        SWITCH: machine,
+        "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+    }
+
+
+def register() -> None:
+    if machine := os.environ.get(SWITCH):
+        importlib.import_module(f"{__name__}.{machine}").apply()

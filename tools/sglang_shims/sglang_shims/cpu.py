@@ -1,0 +1,50 @@
+"""Runs the Python of SGLang's CUDA wheel on a CPU.
+
+The wheel has no CPU kernels, so operators take their versions in torch. MoE layers keep the Triton runner that
+they have on a GPU, which is what tpfuse sees; only its kernels are written in torch here.
+"""
+
+import multiprocessing
+import os
+from typing import Any
+
+import torch
+from sglang.kernels.fused_op import BaseFusedOp
+from sglang.srt.distributed import bootstrap
+from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+
+
+def apply() -> None:
+    bootstrap._bind_threads_if_cpu = lambda device: None  # it wants a NUMA node for each rank
+    BaseFusedOp._resolve_forward_method = lambda op: op.forward_native
+    UnquantizedFusedMoEMethod.forward_native = UnquantizedFusedMoEMethod.forward_cuda
+    fused_moe._prepare_fused_moe_run = lambda *_, **__: (
+        {"BLOCK_SIZE_M": 1},
+        None,
+        False,
+        False,
+        None,
+        None,
+        None,
+    )
+    # These operators are registered for CUDA only.
+    fused_moe.inplace_fused_experts = fused_moe.inplace_fused_experts.__wrapped__
+    fused_moe.outplace_fused_experts = fused_moe.outplace_fused_experts.__wrapped__
+    fused_moe.invoke_fused_moe_kernel = _expert_gemm
+    fused_moe.moe_sum_reduce_triton = lambda rows, out, scale: torch.mul(rows.sum(1), scale, out=out)
+    if not os.environ.get("TPFUSE_SGLANG_SHIMS_SPAWN"):
+        # Safe with one OpenMP thread, and it spares each process twenty seconds of imports.
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda *_, **__: None
+
+
+def _expert_gemm(
+    x: torch.Tensor, matrices: torch.Tensor, bias: None, out: torch.Tensor, *rest: Any, **_: Any
+) -> None:
+    """Each row by itself, so that its bits do not depend on the batch. Another rank's expert gives zeros."""
+    weights, experts, _, _, _, applies_weights, rows_per_input = rest[3:10]
+    out = out.view(-1, out.shape[-1]).zero_()
+    for row, (expert, weight) in enumerate(zip(experts.flatten().tolist(), weights.flatten(), strict=True)):
+        if expert >= 0:
+            out[row] = matrices[expert] @ x[row // rows_per_input] * (weight if applies_weights else 1)
