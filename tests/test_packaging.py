@@ -17,7 +17,7 @@ from engine_plugin import Communicator, Config
 site, store, rank = sys.argv[1:]
 assert engine_plugin.__file__.startswith(site)
 entries = next(importlib.metadata.distributions(name="tpfuse", path=[site])).entry_points
-assert {entry.group for entry in entries} == {"console_scripts", "vllm.general_plugins"}
+assert {entry.group for entry in entries} == {"console_scripts", "sglang.srt.plugins", "vllm.general_plugins"}
 dist.init_process_group("gloo", init_method=f"file://{store}", rank=int(rank), world_size=2)
 with Communicator(config=Config(emulate=True)) as comm:
     total = comm.all_reduce(torch.ones(8, dtype=torch.bfloat16), strategy="one_shot_push")

@@ -21,7 +21,7 @@ METRICS = {
     "tokens_per_s": "output tokens/s",
 }
 COLOURS = {"nccl": "tab:gray", "stock": "tab:blue", "tpfuse": "tab:red"}
-_TOKEN_FLAG = re.compile("--hf[-_]token")
+_TOKEN_FLAG = re.compile("--(hf[-_]token|(admin-)?api-key|watermark-key|ssl-keyfile-password)")
 
 
 @dataclasses.dataclass
@@ -78,7 +78,7 @@ def _label(arm: Arm, facts: dict[str, Any]) -> str:
     """The arm's name, with whatever makes it less than that name promises."""
     if facts and arm == "nccl" and facts["backends"] != ["NCCL"]:
         return "nccl (not NCCL alone)"
-    if facts and arm == "stock" and not facts["flashinfer"]:
+    if facts and arm == "stock" and facts["flashinfer"] is False:
         return "stock (without FlashInfer)"
     if facts and arm == "tpfuse" and not _served(facts).keys() - {"backend"}:
         return "tpfuse (served no call)"

@@ -1,6 +1,5 @@
 """vLLM as an engine for `tpfuse ab`."""
 
-import importlib.util
 import itertools
 import os
 import sys
@@ -9,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine_plugin.cli._ab_engine import Arm, Experiment, Request
-from engine_plugin.cli._doctor_vllm import vllm_entry_point
+from engine_plugin.cli._doctor_engines import VLLM
 
 # The device communicator's attributes, in the order in which it tries them.
 BACKENDS = {
@@ -48,11 +47,7 @@ class Vllm:
             raise ValueError(
                 "--side-by-side needs --kv-cache-memory-bytes, or the first arm would take all of the memory"
             )
-        if importlib.util.find_spec("vllm") is None:
-            raise ValueError("vLLM is not installed: pip install 'tpfuse[vllm]'")
-        plugin = vllm_entry_point()
-        if "tpfuse" in experiment.arms and plugin.status != "ok":
-            raise ValueError(f"vLLM would not load the plugin: {plugin.detail}. {plugin.fix}")
+        VLLM.require(with_plugin="tpfuse" in experiment.arms)
 
     @staticmethod
     def environment(arm: Arm) -> dict[str, str]:

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Option
@@ -120,6 +120,7 @@ def ab(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="The model's name or folder.")],
     tp: Annotated[int, Option(min=2, help="The tensor-parallel size.")],
+    engine: Annotated[Literal["vllm", "sglang"], Option(help="The engine to run.")] = "vllm",
     batch_sizes: Annotated[str, Option(help="How many requests run at once.")] = "1,8,32",
     input_tokens: Annotated[int, Option(min=1, help="The length of each prompt.")] = 128,
     output_tokens: Annotated[int, Option(min=2, help="The tokens generated for each prompt.")] = 128,
@@ -134,11 +135,12 @@ def ab(
     logs: Annotated[Path | None, Option(help="A folder for the engine's logs. [default: a new one]")] = None,
     timeout: Timeout = 3600,
 ) -> None:
-    """Run a model in vLLM on NCCL alone, as it ships, and on tpfuse. Other options go to vLLM."""
+    """Run a model in an engine on NCCL alone, as it ships, and on tpfuse. Other options go to the engine."""
     with plain_errors():
         from engine_plugin._files import validated
         from engine_plugin.cli import _ab
         from engine_plugin.cli._ab_engine import Experiment
+        from engine_plugin.cli._ab_sglang import Sglang
         from engine_plugin.cli._ab_vllm import Vllm
 
         if model.startswith("-"):
@@ -154,9 +156,8 @@ def ab(
             "repeats": repeats,
             "side_by_side": side_by_side,
         }
-        _ab.ab(
-            Vllm, validated(Experiment, values, "options"), json=json, plot=plot, logs=logs, timeout_s=timeout
-        )
+        chosen, experiment = Vllm if engine == "vllm" else Sglang, validated(Experiment, values, "options")
+        _ab.ab(chosen, experiment, json=json, plot=plot, logs=logs, timeout_s=timeout)
 
 
 @app.command()

@@ -14,8 +14,8 @@ import torch
 from engine_plugin._cache import Cache
 from engine_plugin._files import cache_folder, read_yaml, validated
 from engine_plugin._version import __version__
+from engine_plugin.cli._doctor_engines import ENGINES, engine_findings, start_check
 from engine_plugin.cli._doctor_ranks import try_ranks
-from engine_plugin.cli._doctor_vllm import vllm_check, vllm_findings
 from engine_plugin.cli._findings import Finding
 from engine_plugin.cli._ranks import is_reporter, plan_launch
 from engine_plugin.config import Config
@@ -41,7 +41,8 @@ def examine(
     config = options.communicator_config().model_copy(update={"emulate": emulate or options.emulate})
     with contextlib.ExitStack() as stack:
         # Importing an engine is slow, so it runs beside the rest.
-        vllm = stack.enter_context(vllm_check()) if engines and is_reporter() else None
+        checked = ENGINES if engines and is_reporter() else ()
+        checks = {engine: stack.enter_context(start_check(engine)) for engine in checked}
         findings += [_versions(), _gpus(required=ranks is not None and not config.emulate)]
         findings += [_compiler(), _cache(config)]
         if config.emulate or torch.cuda.device_count():
@@ -49,8 +50,8 @@ def examine(
         else:
             fix = "Run this again where tpfuse will serve, or with --emulate."
             findings.append(Finding("skipped", "ranks", "no GPU, so no transport or strategy was tried", fix))
-        if vllm is not None:
-            findings += vllm_findings(vllm, timeout_s)
+        for engine, child in checks.items():
+            findings += engine_findings(engine, child, timeout_s)
     return findings
 
 

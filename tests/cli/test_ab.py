@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import subprocess
@@ -112,6 +113,9 @@ def test_an_arm_changes_only_its_own_switches(arm, given, expected):
         (["--arms", "nccl,fast"], "'nccl', 'stock' or 'tpfuse'"),
         (["--batch-sizes", "1,0"], "batch_sizes.1: Input should be greater than 0"),
         (["--tensor_parallel_size=4"], "as MODEL --tp N"),
+        (["--engine=sglang", "--tp-size=4"], "as MODEL --tp N"),
+        (["--engine=sglang", "--side-by-side"], "is for vLLM"),
+        (["--engine=other"], "'other' is not one of 'vllm', 'sglang'"),
         (["--json", "/no/such/folder/ab.json"], "cannot be written"),
     ],
 )
@@ -188,3 +192,38 @@ def test_real_vllm(tmp_path):
     if not ON_GPU:  # In fp32, with two ranks, every way of summing gives the same bits.
         assert report["tpfuse"]["agreeing_tokens"] == 1
     assert all("'mine': 1" in (tmp_path / f"{arm}.log").read_text() for arm in arms)
+
+
+@pytest.mark.engine
+def test_real_sglang(tmp_path):
+    from benchmarks import random_model
+    from engine_plugin.cli._shared_gpu import mps_daemon
+    from tests.engines.sglang import harness
+
+    random_model.main(tmp_path / "model", hidden=256, layers=1, vocabulary=256)
+    arms = ["nccl", "stock", "tpfuse"] if harness.ON_GPU else ["nccl", "tpfuse"]
+    command = [
+        sys.executable,
+        "-m",
+        "engine_plugin.cli",
+        "ab",
+        tmp_path / "model",
+        "--engine=sglang",
+        "--tp=2",
+    ]
+    command += [f"--arms={','.join(arms)}", "--repeats=1", "--batch-sizes=2", "--input-tokens=2"]
+    command += ["--output-tokens=3", "--json", tmp_path / "ab.json", "--logs", tmp_path, *harness.flags()]
+    with mps_daemon() if harness.ON_GPU else contextlib.nullcontext():
+        subprocess.run(
+            command, env=harness.environment(**harness.switch()), cwd=ROOT, check=True, timeout=800
+        )
+    report = json.loads((tmp_path / "ab.json").read_text())["arms"]
+    assert list(report) == arms
+    assert report["nccl"]["tpfuse"] is None
+    assert "'disable_custom_all_reduce': True" in (tmp_path / "nccl.log").read_text()
+    assert report["tpfuse"]["label"] == "tpfuse"
+    assert report["tpfuse"]["tpfuse"]["operations"]["all_reduce_norm"] > 0
+    assert report["tpfuse"]["kv_cache_tokens"] == report["nccl"]["kv_cache_tokens"] > 0
+    assert report["tpfuse"]["batches"][0]["ttft_ms"]["median"] > 0
+    if not harness.ON_GPU:
+        assert report["tpfuse"]["agreeing_tokens"] == 1

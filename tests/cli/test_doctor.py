@@ -1,8 +1,10 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
-from engine_plugin.cli._doctor_vllm import vllm_entry_point
+from engine_plugin.cli._doctor_engines import SGLANG, VLLM
 from tests.cli.support import MACHINE, ON_GPU, tpfuse
 
 
@@ -27,7 +29,36 @@ def test_the_hooks_are_found_in_real_vllm():
 
 def test_a_plugin_list_that_leaves_us_out_is_a_problem(monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "other,tpfuse_vllm_shims")
-    assert vllm_entry_point().status == "problem"
+    assert VLLM.plugin().status == "problem"
+
+
+@pytest.mark.parametrize(
+    ("plugins", "switch", "status", "detail"),
+    [
+        ("other", "1", "problem", "SGLANG_PLUGINS=other leaves it out"),
+        ("other, tpfuse", "1", "ok", "TPFUSE leaves it on"),
+        ("", "", "ok", "TPFUSE leaves it off"),
+        ("", '{"timeout": 1}', "problem", "unknown key 'timeout'"),
+    ],
+)
+def test_the_variables_that_sglang_reads(monkeypatch, plugins, switch, status, detail):
+    monkeypatch.setenv("SGLANG_PLUGINS", plugins)
+    monkeypatch.setenv("TPFUSE", switch)
+    finding = SGLANG.plugin()
+    assert finding.status == status
+    assert detail in finding.detail
+
+
+@pytest.mark.engine
+def test_the_hooks_are_found_in_real_sglang():
+    from tests.engines.sglang import harness
+
+    # As in an image's build, SGLang finds no platform.
+    environment = harness.environment(SGLANG_USE_CPU_ENGINE="0")
+    command = [sys.executable, "-m", "engine_plugin.cli", "doctor", "--json"]
+    report = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+    findings = [finding for finding in report["findings"] if finding["name"].startswith("SGLang")]
+    assert [finding["status"] for finding in findings] == ["ok"] * 3, findings
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")

@@ -4,7 +4,7 @@ import pytest
 
 from engine_plugin import Config
 from engine_plugin._files import read_yaml
-from engine_plugin.engines._options import EngineOptions, parse_options
+from engine_plugin.engines._options import EngineOptions, options_in_variable, parse_options
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -46,3 +46,33 @@ def test_a_wrong_value_names_what_is_allowed(value, message):
 @pytest.mark.parametrize("name", ["vllm.yaml", "vllm_deterministic.yaml"])
 def test_the_example_configs_turn_the_plugin_on(name):
     assert parse_options(read_yaml(CONFIGS / name)["additional-config"]["tpfuse"]) is not None
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("", None),
+        (" ", None),
+        ("0", None),
+        ("1", EngineOptions()),
+        (' {"tune": false}', EngineOptions(tune=False)),
+    ],
+)
+def test_a_variable_holds_a_switch_or_json(monkeypatch, text, options):
+    monkeypatch.setenv("TPFUSE", text)
+    assert options_in_variable("TPFUSE") == options
+
+
+def test_a_variable_may_name_the_example_file(monkeypatch):
+    monkeypatch.setenv("TPFUSE", str(CONFIGS / "sglang.yaml"))
+    assert options_in_variable("TPFUSE").on_incompatible == "stock"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("{tune: false}", "double quotes"), ('{"tune": 1, "tune": 0}', "twice"), ("2", "No such file")],
+)
+def test_a_wrong_variable_is_named(monkeypatch, text, cause):
+    monkeypatch.setenv("TPFUSE", text)
+    with pytest.raises(ValueError, match=f"the variable TPFUSE must be .*{cause}"):
+        options_in_variable("TPFUSE")

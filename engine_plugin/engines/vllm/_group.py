@@ -7,8 +7,8 @@ from typing import Any
 
 from engine_plugin.communicator import Communicator
 from engine_plugin.engines._hooks import around
-from engine_plugin.engines._reach import require_reached
 from engine_plugin.engines._options import EngineOptions
+from engine_plugin.engines._reach import require_reached
 from engine_plugin.engines.vllm._backend import StockBackend
 from engine_plugin.engines.vllm._state import KEY
 

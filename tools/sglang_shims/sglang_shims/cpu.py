@@ -10,14 +10,50 @@ from typing import Any
 
 import torch
 from sglang.kernels.fused_op import BaseFusedOp
+from sglang.srt.arg_groups import choices
 from sglang.srt.distributed import bootstrap
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.models import deepseek_v2, minimax_m2
+from sglang.srt.models.deepseek_common import attention_backend_handler as mla
+from sglang.srt.runtime_context import get_exec
 
 
 def apply() -> None:
     bootstrap._bind_threads_if_cpu = lambda device: None  # it wants a NUMA node for each rank
     BaseFusedOp._resolve_forward_method = lambda op: op.forward_native
+    TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1  # DP attention pads with it
+    choices.DETERMINISTIC_ATTENTION_BACKEND_CHOICES.append("torch_native")
+    ModelRunner.maybe_enable_batch_invariant_mode = _multiply_row_by_row_if_deterministic
+    mla.AttentionBackendRegistry.register("torch_native", lambda *_: mla.AttnForwardMethod.MLA)
+    minimax_m2.rms_sumsq_serial = lambda q, k: torch.stack([q.square().sum(1), k.square().sum(1)])
+    minimax_m2.rms_apply_serial = _normalize_across_ranks
+    _use_triton_runner()
+    if not os.environ.get("TPFUSE_SGLANG_SHIMS_SPAWN"):
+        # Safe with one OpenMP thread, and it spares each process twenty seconds of imports.
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda *_, **__: None
+
+
+def _multiply_row_by_row_if_deterministic(runner: Any) -> None:
+    if get_exec().deterministic.enable_deterministic_inference:
+        torch.nn.functional.linear = lambda x, weight, bias=None: (
+            (x[..., None, :] * weight).sum(-1) + (0 if bias is None else bias)
+        )
+        torch.matmul = lambda x, matrix: torch.nn.functional.linear(x, matrix.T)
+
+
+def _normalize_across_ranks(*arguments: Any) -> list[torch.Tensor]:
+    q, k, q_weight, k_weight, squares, ranks, eps = arguments
+    return [
+        x * (total[:, None] / (ranks * x.shape[1]) + eps).rsqrt() * weight
+        for x, weight, total in zip((q, k), (q_weight, k_weight), squares, strict=True)
+    ]
+
+
+def _use_triton_runner() -> None:
     UnquantizedFusedMoEMethod.forward_native = UnquantizedFusedMoEMethod.forward_cuda
     fused_moe._prepare_fused_moe_run = lambda *_, **__: (
         {"BLOCK_SIZE_M": 1},
@@ -33,10 +69,8 @@ def apply() -> None:
     fused_moe.outplace_fused_experts = fused_moe.outplace_fused_experts.__wrapped__
     fused_moe.invoke_fused_moe_kernel = _expert_gemm
     fused_moe.moe_sum_reduce_triton = lambda rows, out, scale: torch.mul(rows.sum(1), scale, out=out)
-    if not os.environ.get("TPFUSE_SGLANG_SHIMS_SPAWN"):
-        # Safe with one OpenMP thread, and it spares each process twenty seconds of imports.
-        multiprocessing.set_start_method("fork", force=True)
-        multiprocessing.set_start_method = lambda *_, **__: None
+    # The one thing that this flag tells DeepSeek is that the runner applies the routed scale.
+    deepseek_v2._is_xpu = True
 
 
 def _expert_gemm(

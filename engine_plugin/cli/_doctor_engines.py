@@ -1,0 +1,97 @@
+"""The checks of `tpfuse doctor` on the engines. A child imports each, since that is slow, loud, and can crash."""
+
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import tempfile
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+from engine_plugin.cli._children import Child, messages
+from engine_plugin.cli._findings import Finding
+from engine_plugin.cli._output import Failure
+from engine_plugin.engines._hooks import untested_version
+from engine_plugin.engines._options import options_in_variable
+
+_REINSTALL = "Install tpfuse with pip, into the environment that the engine runs in."
+
+
+class Engine(NamedTuple):
+    name: str
+    entry_points: str  # the group that it loads plugins from
+    switch: str | None = None  # the variable that holds our options, if it is one
+
+    @property
+    def package(self) -> str:
+        return self.name.lower()
+
+    def require(self, with_plugin: bool) -> None:
+        """Raise `ValueError` unless the engine is installed and, if asked, would load the plugin."""
+        if importlib.util.find_spec(self.package) is None:
+            raise ValueError(f"{self.name} is not installed: pip install 'tpfuse[{self.package}]'")
+        if with_plugin and (plugin := self.plugin()).status != "ok":
+            raise ValueError(f"{self.name} would not load the plugin: {plugin.detail}. {plugin.fix}")
+
+    def plugin(self) -> Finding:
+        finding = functools.partial(Finding, name=f"{self.name} plugin")
+        if not importlib.metadata.entry_points(group=self.entry_points, name="tpfuse"):
+            return finding(status="problem", detail="its entry point is not registered", fix=_REINSTALL)
+        variable = f"{self.name.upper()}_PLUGINS"
+        allowed = os.environ.get(variable)
+        if allowed is not None and not self._lets_us_load(allowed):
+            detail = f"{variable}={allowed} leaves it out, so {self.name} would ignore its options"
+            return finding(status="problem", detail=detail, fix=f"Add tpfuse to {variable}, or unset that.")
+        if self.switch is None:
+            return finding(status="ok", detail="registered")
+        try:
+            state = "off" if options_in_variable(self.switch) is None else "on"
+        except ValueError as error:
+            return finding(status="problem", detail=str(error), fix=f"Correct {self.switch}.")
+        return finding(status="ok", detail=f"registered; here {self.switch} leaves it {state}")
+
+    def _lets_us_load(self, allowed: str) -> bool:
+        if self == SGLANG:  # it strips each name, and takes an empty list for no list
+            return not allowed or "tpfuse" in map(str.strip, allowed.split(","))
+        return "tpfuse" in allowed.split(",")
+
+
+VLLM = Engine("vLLM", "vllm.general_plugins")
+SGLANG = Engine("SGLang", "sglang.srt.plugins", switch="TPFUSE")
+ENGINES = (VLLM, SGLANG)
+
+
+@contextlib.contextmanager
+def start_check(engine: Engine) -> Iterator[Child]:
+    work = functools.partial(_check, engine)
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        Child(f"{engine.name}'s import", work, "spawn", {}, Path(log.name)) as child,
+    ):
+        yield child
+
+
+def engine_findings(engine: Engine, child: Child, timeout_s: float) -> list[Finding]:
+    try:
+        return list(messages([child], timeout_s))
+    except Failure as failure:
+        fix = f"Repair it until `python -c 'import {engine.package}'` works."
+        return [Finding("problem", engine.name, str(failure), fix)]
+
+
+def _check(engine: Engine, parent: Connection) -> None:
+    name = engine.name
+    if importlib.util.find_spec(engine.package) is None:
+        return parent.send(Finding("skipped", name, "not installed"))
+    seams = importlib.import_module(f"engine_plugin.engines.{engine.package}._seams")
+    version, fix = importlib.metadata.version(engine.package), f"Use {name} {seams.TESTED_VERSIONS[-1]}."
+    warning = untested_version(name, version, seams.TESTED_VERSIONS)
+    parent.send(Finding("note", name, warning, fix) if warning else Finding("ok", name, version))
+    parent.send(engine.plugin())
+    if missing := seams.check_seams():
+        fix = fix if warning else f"Install all that {name} requires."
+        return parent.send(Finding("problem", f"{name} hooks", "\n".join(missing), fix))
+    parent.send(Finding("ok", f"{name} hooks", "all present"))

@@ -1,0 +1,139 @@
+"""SGLang's whole engine, from its plugin loader to its tokens."""
+
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.engines.sglang import harness
+from tests.engines.vllm.harness import NEW_TOKENS, SMALL, random_model
+
+pytestmark = pytest.mark.engine
+
+LAYERS = SMALL["num_hidden_layers"]
+LOGPROB_ERROR = 0.1 if harness.ON_GPU else 1e-4
+
+FEW_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 256}
+MINIMAX = FEW_EXPERTS | {"scoring_func": "sigmoid", "use_routing_bias": True, "use_qk_norm": True}
+DEEPSEEK = {
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 256,
+    "first_k_dense_replace": 0,
+    "moe_layer_freq": 1,
+    "scoring_func": "sigmoid",
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 32,
+    "topk_method": "noaux_tc",
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 2.0,
+        "original_max_position_embeddings": 64,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+
+
+@torch.no_grad()
+def assert_matches_the_unsharded_model(run, model):
+    assert run.tokens == model.tokens
+    oracle = AutoModelForCausalLM.from_pretrained(model.path, dtype=torch.float32)
+    for prompt, tokens, logprobs in zip(model.prompts, model.tokens, run.logprobs, strict=True):
+        logits = oracle(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        expected = logits.log_softmax(-1)[range(len(tokens)), tokens]
+        assert logprobs == pytest.approx(expected.tolist(), abs=LOGPROB_ERROR)
+
+
+def assert_each_step_made(run, group="tp", replica=0, **calls):
+    """And no others, all in our kernels. On a GPU the steps are replays, which only the kernels count."""
+    before, after = (stats[replica][group]["strategies"] for stats in (run.stats_at_start, run.stats))
+    served = {name: after[name]["calls"] - before[name]["calls"] for name in after}
+    assert served.pop("backend") == 0
+    steps, rest = divmod(sum(served.values()), sum(calls.values()))
+    assert steps >= NEW_TOKENS and rest == 0
+    if harness.ON_GPU:
+        assert set(run.stats[replica][group]["operations"]) == set(calls)
+    else:
+        assert run.operations(group, replica) == {name: count * steps for name, count in calls.items()}
+
+
+# The plain calls are the embedding's, the last layer's, and the roll call.
+DENSE_STEP = {"all_reduce": 3, "all_reduce_norm": 2 * LAYERS - 1}
+MOE_STEP = {"all_reduce": 3, "all_reduce_norm": LAYERS, "moe_finalize_norm": LAYERS - 1}
+
+
+def test_dense_model(launcher, llama, tmp_path):
+    run = launcher.generate(llama, tmp_path)
+    assert_matches_the_unsharded_model(run, llama)
+    assert_each_step_made(run, **DENSE_STEP)
+    assert len(re.findall(r"tpfuse \S+: 2 ranks.*for tp:0", run.log)) == 1
+    assert "is tested with" not in run.log
+
+
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_moe_model(launcher, qwen3_moe, tmp_path, ep_size):
+    run = launcher.generate(qwen3_moe, tmp_path, ep_size=ep_size)
+    assert_matches_the_unsharded_model(run, qwen3_moe)
+    assert_each_step_made(run, **MOE_STEP)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [("mixtral", FEW_EXPERTS), ("minimax_m2", MINIMAX), ("deepseek_v3", DEEPSEEK)],
+    ids=["mixtral", "minimax_m2", "deepseek_v3"],
+)
+def test_the_other_models_that_hand_over_their_rows(launcher, tmp_path, model_type, config):
+    model = random_model(tmp_path / "model", model_type, **config)
+    run = launcher.generate(model, tmp_path)
+    assert_matches_the_unsharded_model(run, model)
+    # MiniMax also sums the squares of its queries and keys over the ranks.
+    plain = MOE_STEP["all_reduce"] + LAYERS * (model_type == "minimax_m2")
+    assert_each_step_made(run, **MOE_STEP | {"all_reduce": plain})
+
+
+@pytest.mark.parametrize(
+    ("option", "step"),
+    [("fuse_moe", DENSE_STEP), ("fuse_norm", {"all_reduce": 3 + LAYERS, "moe_finalize": LAYERS - 1})],
+    ids=["fuse_moe", "fuse_norm"],
+)
+def test_each_fusion_can_be_turned_off(launcher, qwen3_moe, tmp_path, option, step):
+    run = launcher.generate(qwen3_moe, tmp_path, env=harness.switch(**{option: False}))
+    assert_matches_the_unsharded_model(run, qwen3_moe)
+    assert_each_step_made(run, **step)
+
+
+def test_dp_attention_with_attention_subgroups(launcher, qwen3_moe, tmp_path):
+    run = launcher.generate(qwen3_moe, tmp_path, tp_size=4, attn_dp_size=2, then=_leave_one_replica_idle)
+    assert_matches_the_unsharded_model(run, qwen3_moe)
+    assert run.extra == qwen3_moe.tokens[:1]
+    for replica in range(2):
+        for group in ("tp", "attention_tp"):
+            assert run.operations(group, replica)["all_reduce"] >= NEW_TOKENS
+            assert run.stats[replica][group]["strategies"]["backend"]["calls"] == 0
+
+
+def _leave_one_replica_idle(engine, prompts):
+    return harness.complete(engine, prompts[:1])[0]
+
+
+def test_deterministic_inference_keeps_the_fusions(launcher, qwen3_moe, tmp_path):
+    run = launcher.generate(qwen3_moe, tmp_path, enable_deterministic_inference=True, then=_each_alone)
+    assert_matches_the_unsharded_model(run, qwen3_moe)
+    assert_each_step_made(run, **MOE_STEP)
+    assert run.extra == run.logprobs
+
+
+def _each_alone(engine, prompts):
+    engine.flush_cache()
+    return [harness.complete(engine, [prompt])[1][0] for prompt in prompts]

@@ -1,0 +1,80 @@
+"""A rank that is late, during warm-up and after it."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.engines.sglang import harness
+from tests.engines.vllm.harness import EngineFailed
+
+pytestmark = pytest.mark.engine
+
+TIMEOUT_S = 2
+DOOMED_PROMPT = [3, 4]
+
+
+def _be_late_on_request():
+    """The file "late" names a rank, and how late it is for the coming step's last call, the last layer's."""
+    import torch.distributed as dist
+    from sglang.srt.layers.layer_boundary import exit as stage_exit
+    from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+
+    from engine_plugin.engines._hooks import around
+
+    def sum_output(original, *args, **kwargs):
+        with contextlib.suppress(FileNotFoundError):
+            rank, seconds = map(int, Path("late").read_text().split())
+            if rank == dist.get_rank():
+                Path("late").unlink()
+                time.sleep(seconds)
+        return original(*args, **kwargs)
+
+    def stream_output(original, streamer, requests, *args, **kwargs):
+        # Watched here, since SGLang's front end stops listening as soon as any scheduler has failed.
+        if dist.get_rank() == 0:
+            with Path("sent").open("a") as sent:
+                print([list(request.origin_input_ids) for request in requests], file=sent)
+        return original(streamer, requests, *args, **kwargs)
+
+    around(stage_exit, "sum_output", sum_output)
+    around(SchedulerOutputStreamer, "stream_output", stream_output)
+    Path("late").write_text(f"1 {TIMEOUT_S + 1}")  # in the first step, which must be forgiven
+
+
+def _ask_for_one_token(engine, prompts):
+    Path("late").write_text(os.environ["LATE"])
+    return harness.complete(engine, [DOOMED_PROMPT], new_tokens=1)
+
+
+def fail(launcher, model, folder, rank, seconds, **arguments):
+    env = harness.switch(timeout_s=TIMEOUT_S) | {"LATE": f"{rank} {seconds}"}
+    with pytest.raises(EngineFailed, match=f"rank 1 waited {TIMEOUT_S} s for rank 0"):
+        launcher.generate(
+            model, folder, env=env, first=_be_late_on_request, then=_ask_for_one_token, **arguments
+        )
+    assert json.loads((folder / "before.json").read_text())["tokens"] == model.tokens
+    sent = (folder / "sent").read_text()
+    assert str(model.prompts[0]) in sent
+    assert str(DOOMED_PROMPT) not in sent
+
+
+@harness.cpu_only
+@pytest.mark.parametrize(
+    ("arguments", "rank"),
+    [({}, 0), ({"disable_overlap_schedule": True}, 0), ({"pp_size": 2}, 2)],
+    ids=["overlap", "no overlap", "second pipeline stage"],
+)
+def test_no_token_of_a_failed_call_leaves_the_engine(launcher, llama, tmp_path, arguments, rank):
+    """The peer gives up on the late rank. That rank then finds the peer's data, and sees no error."""
+    fail(launcher, llama, tmp_path, rank, TIMEOUT_S + 1, **arguments)
+
+
+@harness.cpu_only
+def test_a_rank_that_never_comes_ends_the_engine(launcher, llama, tmp_path):
+    """Its peer gives up on it, and then waits for it again in SGLang's own gather of the logits."""
+    fail(launcher, llama, tmp_path, 0, 10 * harness.DEADLINE_S)
+    assert "stopping this worker" in harness.read_log(tmp_path)

@@ -1,0 +1,127 @@
+"""Off, wrong options, and an SGLang that differs from the tested one."""
+
+import sys
+
+import pytest
+
+from tests.engines.sglang import harness
+from tests.engines.vllm.harness import EngineFailed
+
+pytestmark = pytest.mark.engine
+
+
+def _load_plugins():
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    from sglang.srt.distributed import bootstrap
+
+    return hasattr(
+        bootstrap.init_parallel_runtime, "__wrapped__"
+    ), "engine_plugin.communicator" in sys.modules
+
+
+@pytest.mark.parametrize(("value", "hooked"), [("", False), ("0", False), ("1", True)])
+def test_the_variable_decides_and_loading_the_plugin_loads_no_kernels(launcher, tmp_path, value, hooked):
+    assert launcher.call(tmp_path, _load_plugins, env={"TPFUSE": value}) == [hooked, False]
+
+
+def test_a_wrong_option_stops_sglang_although_its_loader_catches_errors(launcher, tmp_path):
+    with pytest.raises(
+        EngineFailed, match=r"SystemExit: tpfuse cannot start: .*TPFUSE.*unknown key 'timeout'"
+    ):
+        launcher.call(tmp_path, _load_plugins, env={"TPFUSE": '{"timeout": 5}'})
+
+
+def _move_a_seam():
+    import sglang
+    from sglang.srt.layers.layer_boundary.fusions.moe_finalize import MoeDeferredFinalize
+
+    sglang.__version__ = "1.0.2"
+    del MoeDeferredFinalize.permuted_indices
+
+
+def _is_ours(group):
+    return hasattr(group, "tpfuse")
+
+
+def test_a_moved_seam_stops_start_up(launcher, llama, tmp_path):
+    message = r"cannot hook SGLang 1.0.2: \S+permuted_indices is missing.*Use SGLang 1.0.1"
+    with pytest.raises(EngineFailed, match=message):
+        launcher.on_ranks(llama, tmp_path, _is_ours, first=_move_a_seam)
+
+
+def test_a_moved_seam_of_the_fusions_does_not_matter_without_them(launcher, llama, tmp_path):
+    env = harness.switch(fuse_norm=False, fuse_moe=False)
+    assert launcher.on_ranks(llama, tmp_path, _is_ours, first=_move_a_seam, env=env) == [True, True]
+
+
+@harness.cpu_only
+def test_stock_serves_without_us_and_an_untested_version_gets_one_warning(launcher, llama, tmp_path):
+    run = launcher.generate(llama, tmp_path, first=_move_a_seam, env=harness.switch(on_incompatible="stock"))
+    assert (run.tokens, run.stats) == (llama.tokens, [None])
+    assert "permuted_indices is missing" in run.log
+    assert "Running without tpfuse" in run.log
+    assert run.log.count("is tested with SGLang 1.0.1, not with 1.0.2") == 1
+
+
+def test_ray_is_refused_since_its_workers_would_run_without_us(launcher, llama, tmp_path):
+    with pytest.raises(EngineFailed, match="cannot serve SGLang with --use-ray"):
+        launcher.generate(llama, tmp_path, use_ray=True)
+
+
+def test_one_rank_has_nothing_to_do(launcher, llama, tmp_path):
+    run = launcher.generate(llama, tmp_path, tp_size=1)
+    assert (run.tokens, run.stats) == (llama.tokens, [None])
+    assert "nothing to do at tensor-parallel size 1" in run.log
+
+
+def _another_plugin_replaces_start_up():
+    """It uses SGLang's registry, whose hooks are applied after every plugin has been called."""
+    from sglang.srt.distributed import bootstrap
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    stock, target = bootstrap.init_parallel_runtime, f"{bootstrap.__name__}.init_parallel_runtime"
+    HookRegistry.register(target, lambda **kwargs: stock(**kwargs), HookType.REPLACE)
+
+
+def test_our_hooks_outlive_another_plugins_replacement(launcher, llama, tmp_path):
+    assert launcher.on_ranks(llama, tmp_path, _is_ours, first=_another_plugin_replaces_start_up) == [
+        True,
+        True,
+    ]
+
+
+def _bypass_start_up():
+    from sglang.srt.distributed import bootstrap
+    from sglang.srt.plugins import load_plugins
+
+    stock = bootstrap.init_parallel_runtime
+    load_plugins()
+    bootstrap.init_parallel_runtime = stock
+
+
+def _bypass_the_allreduce():
+    from sglang.srt.distributed import bootstrap, get_tp_group
+
+    from engine_plugin.engines._hooks import around
+
+    def undo_our_hook(original, **kwargs):
+        original(**kwargs)
+        del get_tp_group().all_reduce
+
+    around(bootstrap, "init_layer_runtime", undo_our_hook)
+
+
+@harness.cpu_only
+@pytest.mark.parametrize(
+    ("bypass", "message"),
+    [
+        (_bypass_start_up, "its hook on bootstrap.init_parallel_runtime did not run"),
+        (_bypass_the_allreduce, "SGLang's tensor-parallel allreduce does not reach it"),
+    ],
+    ids=["start-up", "allreduce"],
+)
+def test_a_bypassed_hook_stops_start_up(launcher, llama, tmp_path, bypass, message):
+    with pytest.raises(EngineFailed, match=message):
+        launcher.generate(llama, tmp_path, first=bypass)
