@@ -25,19 +25,33 @@ class _Session:
     timeout_s: float
     show: Callable[..., None]
     results: dict[Arm, ArmResult]
+    cleanups: contextlib.ExitStack
+    _measured: dict[Arm, Child] = dataclasses.field(default_factory=dict)
 
     def run_together(self, arms: list[Arm]) -> None:
-        """Nothing is timed until every one of these arms has started or failed."""
-        with contextlib.ExitStack() as stack:
-            children = {arm: stack.enter_context(self._start(arm)) for arm in arms}
-            for arm, child in children.items():
-                self.show(description=f"Starting {arm}")
+        """Nothing is timed until every one of these arms has started or failed. They are left running."""
+        children = {arm: self.cleanups.enter_context(self._start(arm)) for arm in arms}
+        for arm, child in children.items():
+            self.show(description=f"Starting {arm}")
+            with self._recording_failure(arm, child):
+                _, self.results[arm].facts = next(messages([child], self.timeout_s))
+        for arm, child in children.items():
+            if self.results[arm].error is None:
                 with self._recording_failure(arm, child):
-                    _, self.results[arm].facts = next(messages([child], self.timeout_s))
-            for arm, child in children.items():
-                if self.results[arm].error is None:
-                    with child, self._recording_failure(arm, child):
-                        self._measure(arm, child)
+                    self._measure(arm, child)
+                    self._measured[arm] = child
+
+    def close_measured(self) -> None:
+        """All at once, since each engine takes seconds. One that ends badly has spoilt no figure."""
+        for child in self._measured.values():
+            _tell(child, "close")
+        for arm, child in self._measured.items():
+            with child:
+                try:
+                    list(messages([child], self.timeout_s))
+                except Failure as failure:
+                    self._show_failure(arm, f"After it was measured, {failure}")
+        self._measured.clear()
 
     def _start(self, arm: Arm) -> Child:
         work = functools.partial(measure_arm, self.engine, self.experiment, arm)
@@ -46,14 +60,13 @@ class _Session:
 
     def _measure(self, arm: Arm, child: Child) -> None:
         self.show(description=f"Measuring {arm}")
-        with contextlib.suppress(BrokenPipeError):  # If it died while it waited, `messages` says how.
-            child.connection.send("measure")
+        _tell(child, "measure")
         for kind, value in messages([child], self.timeout_s):
-            if kind == "run":
-                self.results[arm].runs.append(value)
-                self.show(advance=1)
-            else:
+            if kind == "facts":
                 self.results[arm].facts = value
+                return
+            self.results[arm].runs.append(value)
+            self.show(advance=1)
 
     @contextlib.contextmanager
     def _recording_failure(self, arm: Arm, child: Child) -> Iterator[None]:
@@ -62,9 +75,17 @@ class _Session:
         except Failure as failure:
             with child:
                 self.results[arm].error = str(failure)
-            log = self.logs / f"{arm}.log"
-            tail = log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
-            print(failure, f"The end of {log}:", *tail, sep="\n", file=sys.stderr)
+            self._show_failure(arm, str(failure))
+
+    def _show_failure(self, arm: Arm, message: str) -> None:
+        log = self.logs / f"{arm}.log"
+        tail = log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
+        print(message, f"The end of {log}:", *tail, sep="\n", file=sys.stderr)
+
+
+def _tell(child: Child, word: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # If it died while it waited, `messages` says how.
+        child.connection.send(word)
 
 
 def ab(
@@ -84,15 +105,18 @@ def ab(
     for arm in results:
         (logs / f"{arm}.log").write_text("")
     print(f"The engine's logs go to {logs}", file=sys.stderr)
-    try:
-        with progress_bar("Starting") as show:
-            show(total=len(results) * len(experiment.batch_sizes) * experiment.repeats)
-            session = _Session(engine, experiment, logs, timeout_s, show, results)
-            for arms in [list(results)] if experiment.side_by_side else [[arm] for arm in results]:
-                session.run_together(arms)
-    finally:  # After Ctrl-C too: what was measured took minutes.
-        measured = any(result.runs for result in results.values())
-        report = _ab_report.summarise(experiment, results)
-        publish(report, _ab_report.show, _ab_report.draw, json, plot if measured else None)
+    with contextlib.ExitStack() as cleanups:
+        try:
+            with progress_bar("Starting") as show:
+                show(total=len(results) * len(experiment.batch_sizes) * experiment.repeats)
+                session = _Session(engine, experiment, logs, timeout_s, show, results, cleanups)
+                for arms in [list(results)] if experiment.side_by_side else [[arm] for arm in results]:
+                    session.close_measured()  # The next arm needs the memory.
+                    session.run_together(arms)
+        finally:  # After Ctrl-C too: what was measured took minutes.
+            measured = any(result.runs for result in results.values())
+            report = _ab_report.summarise(experiment, results)
+            publish(report, _ab_report.show, _ab_report.draw, json, plot if measured else None)
+        session.close_measured()
     if failed := [arm for arm, result in results.items() if result.error]:
         raise Failure(f"these arms failed: {', '.join(failed)}. Their logs are in {logs}")

@@ -54,7 +54,7 @@ class Engine(Protocol):
 
 
 def measure_arm(engine_type: type[Engine], experiment: Experiment, arm: Arm, parent: Connection) -> None:
-    """Start the engine, wait for the parent's word, and send ("run" or "facts", value) pairs."""
+    """Start the engine, and send ("run" or "facts", value) pairs. After facts, wait for the parent's word."""
     engine = engine_type(experiment, arm)
     parent.send(("facts", engine.describe()))
     parent.recv()
@@ -74,4 +74,5 @@ def measure_arm(engine_type: type[Engine], experiment: Experiment, arm: Arm, par
             if repeat >= 0:
                 parent.send(("run", requests))
     parent.send(("facts", engine.describe()))  # Some backends turn themselves off at their first call.
+    parent.recv()
     engine.close()

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from engine_plugin.cli._ab_engine import Experiment, Request
 from engine_plugin.cli._ab_report import ArmResult
 from engine_plugin.cli._ab_vllm import configure_arm
 from engine_plugin.cli._output import Failure
-from tests.cli.support import ON_GPU, ROOT, table_rows, tpfuse
+from tests.cli.support import ON_GPU, ROOT, table_rows, tpfuse, wait_until
 
 FACTS = {
     "engine": "vLLM 0.35.0",
@@ -158,6 +159,41 @@ def test_a_failed_arm_loses_nothing_that_was_measured(tmp_path, capsys):
     assert (report["tokens_compared_with"], nccl["agreeing_tokens"]) == ("stock", 1.0)
     assert "the nccl arm's own output" in capsys.readouterr().err
     assert files["plot"].read_bytes().startswith(b"\x89PNG")
+
+
+class Diary(Echo):
+    """Notes what each arm does in the folder that is its model. Its stock arm cannot shut down."""
+
+    environment = staticmethod(lambda arm: {"ECHO_DIES": "False"})
+
+    def __init__(self, experiment, arm):
+        self._folder, self._arm = Path(experiment.model), arm
+        self._together = len(experiment.arms) if experiment.side_by_side else 1
+        self._note("starts")
+
+    def close(self):
+        self._note("closes after the report" if (self._folder / "ab.json").exists() else "closes")
+        wait_until(lambda: (self._folder / "diary").read_text().count("closes") >= self._together)
+        if self._arm == "stock":
+            os._exit(3)
+
+    def _note(self, event):
+        with (self._folder / "diary").open("a") as diary:
+            print(self._arm, event, file=diary)
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_an_arm_is_closed_early_only_to_make_room(tmp_path, capsys, side_by_side):
+    plan = experiment(model=str(tmp_path), arms=["nccl", "stock"], side_by_side=side_by_side)
+    ab(Diary, plan, json=tmp_path / "ab.json", plot=None, logs=tmp_path, timeout_s=120)
+    events = (tmp_path / "diary").read_text().splitlines()
+    if side_by_side:
+        assert sorted(events[2:]) == ["nccl closes after the report", "stock closes after the report"]
+    else:
+        assert events == ["nccl starts", "nccl closes", "stock starts", "stock closes after the report"]
+    errors = capsys.readouterr().err
+    assert errors.count("After it was measured") == 1
+    assert "the stock arm exited with status 3" in errors
 
 
 @pytest.mark.engine
