@@ -1,7 +1,9 @@
+import contextlib
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +14,7 @@ from engine_plugin.cli._ab_engine import Experiment, Request
 from engine_plugin.cli._ab_report import ArmResult
 from engine_plugin.cli._ab_vllm import configure_arm
 from engine_plugin.cli._output import Failure
-from tests.cli.support import ON_GPU, ROOT, table_rows, tpfuse
+from tests.cli.support import ON_GPU, ROOT, table_rows, tpfuse, wait_until
 
 FACTS = {
     "engine": "vLLM 0.35.0",
@@ -112,6 +114,9 @@ def test_an_arm_changes_only_its_own_switches(arm, given, expected):
         (["--arms", "nccl,fast"], "'nccl', 'stock' or 'tpfuse'"),
         (["--batch-sizes", "1,0"], "batch_sizes.1: Input should be greater than 0"),
         (["--tensor_parallel_size=4"], "as MODEL --tp N"),
+        (["--engine=sglang", "--tp-size=4"], "as MODEL --tp N"),
+        (["--engine=sglang", "--side-by-side"], "is for vLLM"),
+        (["--engine=other"], "'other' is not one of 'vllm', 'sglang'"),
         (["--json", "/no/such/folder/ab.json"], "cannot be written"),
     ],
 )
@@ -156,6 +161,41 @@ def test_a_failed_arm_loses_nothing_that_was_measured(tmp_path, capsys):
     assert files["plot"].read_bytes().startswith(b"\x89PNG")
 
 
+class Diary(Echo):
+    """Notes what each arm does in the folder that is its model. Its stock arm cannot shut down."""
+
+    environment = staticmethod(lambda arm: {"ECHO_DIES": "False"})
+
+    def __init__(self, experiment, arm):
+        self._folder, self._arm = Path(experiment.model), arm
+        self._together = len(experiment.arms) if experiment.side_by_side else 1
+        self._note("starts")
+
+    def close(self):
+        self._note("closes after the report" if (self._folder / "ab.json").exists() else "closes")
+        wait_until(lambda: (self._folder / "diary").read_text().count("closes") >= self._together)
+        if self._arm == "stock":
+            os._exit(3)
+
+    def _note(self, event):
+        with (self._folder / "diary").open("a") as diary:
+            print(self._arm, event, file=diary)
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_an_arm_is_closed_early_only_to_make_room(tmp_path, capsys, side_by_side):
+    plan = experiment(model=str(tmp_path), arms=["nccl", "stock"], side_by_side=side_by_side)
+    ab(Diary, plan, json=tmp_path / "ab.json", plot=None, logs=tmp_path, timeout_s=120)
+    events = (tmp_path / "diary").read_text().splitlines()
+    if side_by_side:
+        assert sorted(events[2:]) == ["nccl closes after the report", "stock closes after the report"]
+    else:
+        assert events == ["nccl starts", "nccl closes", "stock starts", "stock closes after the report"]
+    errors = capsys.readouterr().err
+    assert errors.count("After it was measured") == 1
+    assert "the stock arm exited with status 3" in errors
+
+
 @pytest.mark.engine
 def test_real_vllm(tmp_path):
     """On a CPU the stock arm would be the nccl arm again, so it is left out there."""
@@ -188,3 +228,38 @@ def test_real_vllm(tmp_path):
     if not ON_GPU:  # In fp32, with two ranks, every way of summing gives the same bits.
         assert report["tpfuse"]["agreeing_tokens"] == 1
     assert all("'mine': 1" in (tmp_path / f"{arm}.log").read_text() for arm in arms)
+
+
+@pytest.mark.engine
+def test_real_sglang(tmp_path):
+    from benchmarks import random_model
+    from engine_plugin.cli._shared_gpu import mps_daemon
+    from tests.engines.sglang import harness
+
+    random_model.main(tmp_path / "model", hidden=256, layers=1, vocabulary=256)
+    arms = ["nccl", "stock", "tpfuse"] if harness.ON_GPU else ["nccl", "tpfuse"]
+    command = [
+        sys.executable,
+        "-m",
+        "engine_plugin.cli",
+        "ab",
+        tmp_path / "model",
+        "--engine=sglang",
+        "--tp=2",
+    ]
+    command += [f"--arms={','.join(arms)}", "--repeats=1", "--batch-sizes=2", "--input-tokens=2"]
+    command += ["--output-tokens=3", "--json", tmp_path / "ab.json", "--logs", tmp_path, *harness.flags()]
+    with mps_daemon() if harness.ON_GPU else contextlib.nullcontext():
+        subprocess.run(
+            command, env=harness.environment(**harness.switch()), cwd=ROOT, check=True, timeout=800
+        )
+    report = json.loads((tmp_path / "ab.json").read_text())["arms"]
+    assert list(report) == arms
+    assert report["nccl"]["tpfuse"] is None
+    assert "'disable_custom_all_reduce': True" in (tmp_path / "nccl.log").read_text()
+    assert report["tpfuse"]["label"] == "tpfuse"
+    assert report["tpfuse"]["tpfuse"]["operations"]["all_reduce_norm"] > 0
+    assert report["tpfuse"]["kv_cache_tokens"] == report["nccl"]["kv_cache_tokens"] > 0
+    assert report["tpfuse"]["batches"][0]["ttft_ms"]["median"] > 0
+    if not harness.ON_GPU:
+        assert report["tpfuse"]["agreeing_tokens"] == 1
