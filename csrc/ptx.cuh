@@ -83,6 +83,12 @@ DEVICE Pack load_once(const Pack* from, bool wanted) {
   return pack;
 }
 
+DEVICE void store(Pack* to, const Pack& pack, bool wanted) {
+  asm volatile(IF(5) "st.global.v4.u32 [%4], {%0, %1, %2, %3}; }" ::"r"(pack.word[0]), "r"(pack.word[1]),
+               "r"(pack.word[2]), "r"(pack.word[3]), "l"(to), "r"(u32(wanted))
+               : "memory");
+}
+
 // Has a value worked out here and kept, not put off until it is needed, on the critical path.
 template <class T>
 DEVICE T* settled(T* address) {

@@ -37,6 +37,28 @@ DEVICE Array<float, N> divide(Array<float, N> values, float divisor, float bound
   return values;
 }
 
+// A per-token scale needs the norm's largest magnitude, and the norm needs the sum of squares. To find both
+// in one round, the threads also trade `peak`, the largest |value * weight|. Times the norm's factor, that is
+// the wanted magnitude but for the order of two roundings: within five places of fp32, while nothing
+// underflows or overflows. So unless the dtype's rounding falls in that span, it gives the same bits.
+
+template <u32 N>
+DEVICE u32 peak_of(const Array<float, N>& products, const Array<float, N>& weights) {
+  // A huge weight would magnify an underflow, so it makes the peak NaN.
+  return ptx::bits_of(amax<N>(products.item)) | -u32(!(amax<N>(weights.item) < 0x1p30f));
+}
+
+// Zero if it cannot be foreseen.
+template <class Dtype>
+DEVICE u32 foresee_amax(u32 peak_bits, float factor) {
+  const float peak = ptx::float_of(peak_bits);
+  const u32 near = ptx::bits_of(peak * factor);
+  const float span[] = {ptx::float_of(near - 8), ptx::float_of(near + 8)};
+  const u32 ends = Dtype::word(span, 0);
+  const bool in_range = peak > 0x1p-40f && peak < 0x1p60f && factor > 0x1p-40f && factor < 0x1p40f;
+  return in_range && ends >> 16 == (ends & 0xffff) ? ptx::bits_of(Dtype::get(&ends, 0)) : 0;
+}
+
 template <class S>
 class Quantizer {
  public:
@@ -45,7 +67,8 @@ class Quantizer {
   DEVICE explicit Quantizer(const Params& params) : params_(params) {}
 
   template <class Reducer>
-  DEVICE void write(const Tile<S>& tile, const Packs<S>& norm, float given_scale, Reducer& reducer) const {
+  DEVICE void write(const Tile<S>& tile, const Packs<S>& norm, float given_scale, u32 foreseen_amax,
+                    Reducer& reducer) const {
     Array<Values<Dtype>, S::kPacks> values;
     Array<float, S::kPacks> largest;
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
@@ -57,9 +80,13 @@ class Quantizer {
     }
     float scale = given_scale;
     if constexpr (S::kQuant == Quant::kTokenFp8) {
-      u32 of_thread = 0;
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_thread = larger(of_thread, ptx::bits_of(largest[v]));
-      scale = fp8_scale(reducer.max(of_thread), 1.0f / (512 * E4m3::kLargest));
+      u32 of_row = foreseen_amax;
+      if (!of_row) {
+        UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_row = larger(of_row, ptx::bits_of(largest[v]));
+        of_row = reducer.max(of_row);
+      }
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) largest[v] = ptx::float_of(of_row);
+      scale = fp8_scale(of_row, 1.0f / (512 * E4m3::kLargest));
       if (tile.column(0) == 0) static_cast<float*>(params_.scale_out)[scale_offset(tile, 0)] = scale;
     }
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {

@@ -70,13 +70,29 @@ class RowReducer {
 
   // Calls `meanwhile` while the warps' results travel.
   template <class Meanwhile>
-  DEVICE float sum(Array<u32, S::kPacks> of_packs, Meanwhile meanwhile) {
-    UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_packs[v] = reduce_lanes<kWarp>(of_packs[v], Add{});
-    return ptx::float_of(across_warps(reduce_pairwise<S::kPacks>(of_packs.item, Add{}), Add{}, meanwhile));
+  DEVICE float sum(const Array<u32, S::kPacks>& of_packs, Meanwhile meanwhile) {
+    const u32 set = post(warp_sum(of_packs));
+    meanwhile();
+    await(set);
+    return ptx::float_of(collect(set, Add{}));
   }
 
   DEVICE u32 max(u32 of_thread) {
-    return across_warps(ptx::warp_max(of_thread), Max{}, [] {});
+    const u32 set = post(ptx::warp_max(of_thread));
+    await(set);
+    return collect(set, Max{});
+  }
+
+  // Two rounds in the time of one, which takes a cluster's slots. `largest` goes in and comes out.
+  template <class Meanwhile>
+  DEVICE float sum_and_max(const Array<u32, S::kPacks>& of_packs, u32& largest, Meanwhile meanwhile) {
+    const u32 total = warp_sum(of_packs), peak = ptx::warp_max(largest);
+    const u32 sums = post(total), peaks = post(peak);
+    meanwhile();
+    await(sums);
+    await(peaks);
+    largest = collect(peaks, Max{});
+    return ptx::float_of(collect(sums, Add{}));
   }
 
  private:
@@ -92,23 +108,38 @@ class RowReducer {
     u64 mailboxes[kSets];
   };
 
-  template <class Op, class Meanwhile>
-  DEVICE u32 across_warps(u32 of_warp, Op op, Meanwhile meanwhile) {
+  static DEVICE u32 warp_sum(Array<u32, S::kPacks> of_packs) {
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_packs[v] = reduce_lanes<kWarp>(of_packs[v], Add{});
+    return reduce_pairwise<S::kPacks>(of_packs.item, Add{});
+  }
+
+  // Starts a round, and returns its set of slots.
+  DEVICE u32 post(u32 of_warp) {
     const u32 lane = ptx::thread_index() % kWarp, set = round_++ % kSets;
-    const u32 set_offset = set * kLeaves * 4;
+    const ptx::SharedAddress leaf = leaf_to_write_ + set * kLeaves * 4;
     if constexpr (S::kCluster) {
-      ptx::mailbox_send(their_mailboxes_ + set * 8, leaf_to_write_ + set_offset, of_warp, lane < S::kTeam);
-      meanwhile();
+      ptx::mailbox_send(their_mailboxes_ + set * 8, leaf, of_warp, lane < S::kTeam);
+    } else {
+      ptx::store_shared(leaf, of_warp, lane == 0);
+    }
+    return set;
+  }
+
+  DEVICE void await(u32 set) const {
+    if constexpr (S::kCluster) {
       while (!ptx::mailbox_complete(own_mailboxes_ + set * 8)) {
       }
     } else {
-      ptx::store_shared(leaf_to_write_ + set_offset, of_warp, lane == 0);
-      meanwhile();
       ptx::sync_threads(S::kThreads);
     }
+  }
+
+  template <class Op>
+  DEVICE u32 collect(u32 set, Op op) const {
+    const u32 lane = ptx::thread_index() % kWarp;
     Array<u32, kLaneLeaves> mine;
     UNROLL for (u32 i = 0; i < kLaneLeaves; i += 4) {
-      const Pack four = ptx::load_shared(leaves_to_read_ + set_offset + i * 4);
+      const Pack four = ptx::load_shared(leaves_to_read_ + (set * kLeaves + i) * 4);
       UNROLL for (u32 w = 0; w < 4; ++w) {
         mine[i + w] = kWarps == kLeaves || lane * kLaneLeaves % kLeaves + i + w < kWarps ? four.word[w] : 0;
       }

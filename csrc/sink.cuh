@@ -26,8 +26,8 @@ class Sink {
 
   DEVICE void warm(const Tile<S>& tile) const {
     if constexpr (S::kResidual) tile.warm(params_.residual);
-    if (kNormalizes && tile.holds(0))
-      ptx::warm_l2(Row<typename S::Weight, kLanes<Dtype>>::address(params_.weight, tile.column(0)));
+    if constexpr (kNormalizes)
+      ptx::warm_l2(Row<typename S::Weight, kLanes<Dtype>>::address(params_.weight, tile.column_to_read(0)));
   }
 
   // Brings a few rows of the residual into L2 while a pull's handshake leaves the memory idle.
@@ -54,7 +54,7 @@ class Sink {
     if constexpr (!kPrefetchesColumns) load_columns(tile, operands);
     if constexpr (S::kBias) add(packs, operands.bias);
     if constexpr (S::kWritesSum) tile.store(params_.sum_out, packs);
-    if constexpr (S::kPreNorm) packs = normalize(tile, packs, operands.pre_weight, [] {});
+    if constexpr (S::kPreNorm) packs = normalize<false>(tile, packs, operands.pre_weight, [] {});
     if constexpr (S::kResidual) add(packs, operands.residual);
     // Stores share a queue with the norm's shuffles, so they go out while its partial sums travel.
     const auto stores = [&] {
@@ -62,27 +62,30 @@ class Sink {
       chores();
     };
     if constexpr (kNormalizes) {
-      packs = normalize(tile, packs, operands.weight, stores);
+      packs = normalize<kForeseesAmax>(tile, packs, operands.weight, stores);
     } else {
       stores();
     }
     if constexpr (S::kWritesNorm) tile.store(params_.norm_out, packs);
-    if constexpr (S::kQuant != Quant::kNone) quantizer_.write(tile, packs, operands.quant_scale, reducer_);
+    if constexpr (S::kQuant != Quant::kNone)
+      quantizer_.write(tile, packs, operands.quant_scale, foreseen_amax_, reducer_);
   }
 
   DEVICE void finish() const { quantizer_.zero_padding_rows(); }
 
  private:
   static constexpr bool kNormalizes = S::kWritesNorm || S::kQuant != Quant::kNone;
+  // A round between a cluster's blocks is slow enough to be worth saving.
+  static constexpr bool kForeseesAmax = S::kQuant == Quant::kTokenFp8 && S::kCluster && kLanes<Dtype> == 8;
   // A thread with many packs has many rows too: its weights come from L1, and registers are short.
   static constexpr bool kPrefetchesColumns = S::kPacks <= 2;
 
   DEVICE void load_columns(const Tile<S>& tile, Operands& operands) const {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-      if constexpr (S::kBias) operands.bias[v] = tile.holds(v) ? params_.bias[tile.column(v)] : Pack{};
-      if (!tile.holds(v)) continue;
-      if constexpr (S::kPreNorm) operands.pre_weight[v].load(params_.pre_weight, tile.column(v));
-      if constexpr (kNormalizes) operands.weight[v].load(params_.weight, tile.column(v));
+      const u32 column = tile.column_to_read(v);
+      if constexpr (S::kBias) operands.bias[v] = params_.bias[column];
+      if constexpr (S::kPreNorm) operands.pre_weight[v].load(params_.pre_weight, column);
+      if constexpr (kNormalizes) operands.weight[v].load(params_.weight, column);
     }
   }
 
@@ -93,7 +96,22 @@ class Sink {
     }
   }
 
-  template <class Weight, class Meanwhile>
+  // The largest magnitude that the norm would have with a factor of one.
+  template <class Weight>
+  DEVICE u32 weighted_peak(const Tile<S>& tile, const Packs<S>& packs, const Weights<Weight>& weight) const {
+    u32 peak = 0;
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      Values<Dtype> products = widen<Dtype>(packs[v]), weights;
+      UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) {
+        weights[i] = weight[v][i] + params_.weight_bias;
+        products[i] *= weights[i];
+      }
+      peak = larger(peak, peak_of(products, weights) & tile.mask(v));
+    }
+    return peak;
+  }
+
+  template <bool kForesees, class Weight, class Meanwhile>
   DEVICE Packs<S> normalize(const Tile<S>& tile, Packs<S> packs, const Weights<Weight>& weight,
                             Meanwhile meanwhile) {
     Array<u32, S::kPacks> of_packs;
@@ -101,10 +119,13 @@ class Sink {
       const Values<Dtype> values = widen<Dtype>(packs[v]);
       Array<u32, kLanes<Dtype>> squares;
       UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) squares[i] = ptx::bits_of(values[i] * values[i]);
-      of_packs[v] = tile.holds(v) ? reduce_pairwise<kLanes<Dtype>>(squares.item, Add{}) : 0;
+      of_packs[v] = reduce_pairwise<kLanes<Dtype>>(squares.item, Add{}) & tile.mask(v);
     }
-    const float squares = reducer_.sum(of_packs, meanwhile);
+    u32 peak = kForesees ? weighted_peak(tile, packs, weight) : 0;
+    const float squares =
+        kForesees ? reducer_.sum_and_max(of_packs, peak, meanwhile) : reducer_.sum(of_packs, meanwhile);
     const float factor = ptx::inverse_square_root(squares / float(S::kHidden) + params_.eps);
+    if constexpr (kForesees) foreseen_amax_ = foresee_amax<Dtype>(peak, factor);
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       Values<Dtype> values = widen<Dtype>(packs[v]);
       UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) {
@@ -117,5 +138,6 @@ class Sink {
 
   const Params& params_;
   const Quantizer<S> quantizer_;
-  RowReducer<S, S::kPreNorm + kNormalizes + (S::kQuant == Quant::kTokenFp8)> reducer_;
+  RowReducer<S, S::kPreNorm + kNormalizes + (S::kQuant == Quant::kTokenFp8) + kForeseesAmax> reducer_;
+  u32 foreseen_amax_ = 0;
 };

@@ -17,6 +17,7 @@ class Tile {
   static constexpr u32 kBlockPacks = S::kThreads * S::kPacks;
   static constexpr u32 kRowPacks = S::kHidden ? S::kHidden / kLanes<typename S::Dtype> : kBlockPacks;
   static constexpr u32 kRowSpans = ceil_div(kRowPacks, kWarp);
+  static constexpr bool kRagged = S::kHidden && S::kTeam * kBlockPacks != kRowPacks;
   static_assert(S::kTeam * kBlockPacks >= kRowPacks && S::kThreads % kWarp == 0);
 
   // This thread's part of its team's first row. The grid has no more teams than rows.
@@ -39,7 +40,7 @@ class Tile {
   // Whether a row of this launch has that column.
   DEVICE bool exists(u32 row, u32 column) const {
     if constexpr (!S::kHidden) return row * kRowPacks + column < packs_left_;
-    return S::kTeam * kBlockPacks == kRowPacks || column < kRowPacks;
+    return !kRagged || column < kRowPacks;
   }
 
   DEVICE u32 row() const { return row_; }                        // within this launch
@@ -52,26 +53,42 @@ class Tile {
   DEVICE u32 span(u32 v) const { return row_ * kRowSpans + column_ / kWarp + v; }
   DEVICE u64 offset(u32 v) const { return u64(token()) * kRowPacks + column_ + v * kWarp; }
   DEVICE bool holds(u32 v) const { return exists(row_, column(v)); }
+  DEVICE u32 mask(u32 v) const { return -u32(holds(v)); }
+
+  // Past a row's end a thread reads the row's last pack, and nothing uses the value. Behind a condition, the
+  // address would be worked out after the dependent-launch wait instead of before it.
+  DEVICE u32 column_to_read(u32 v) const { return kRagged ? smaller(column(v), kRowPacks - 1) : column(v); }
 
   DEVICE void warm(const Pack* tensor, u32 v = 0) const {
-    if (holds(v)) ptx::warm_l2(tensor + offset(v));
+    if (kRagged || holds(v)) ptx::warm_l2(tensor + offset_to_read(v));
   }
 
-  // Packs past the row's end read as zeros, which is also the padding that a norm needs.
   DEVICE Packs<S> load(const Pack* from) const {
     Packs<S> packs;
-    from = ptx::settled(from + offset(0));
-    UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = holds(v) ? from[v * kWarp] : Pack{};
+    if constexpr (kRagged) {
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = *ptx::settled(from + offset_to_read(v));
+    } else {
+      from = ptx::settled(from + offset(0));
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = holds(v) ? from[v * kWarp] : Pack{};
+    }
     return packs;
   }
 
   DEVICE void store(Pack* to, const Packs<S>& packs) const {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-      if (holds(v)) to[offset(v)] = packs[v];
+      if constexpr (kRagged) {
+        ptx::store(to + offset_to_read(v), packs[v], holds(v));
+      } else if (holds(v)) {
+        to[offset(v)] = packs[v];
+      }
     }
   }
 
  private:
+  DEVICE u64 offset_to_read(u32 v) const {
+    return kRagged ? u64(token()) * kRowPacks + column_to_read(v) : offset(v);
+  }
+
   const Params& params_;
   const u32 packs_left_;  // in the message, from this launch on
   u32 row_;

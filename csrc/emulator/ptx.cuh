@@ -61,6 +61,10 @@ inline void idle_for(u32) {}
 inline void warm_l2(const void*) {}
 inline Pack load_once(const Pack* from, bool wanted) { return wanted ? *from : Pack{}; }
 
+inline void store(Pack* to, const Pack& pack, bool wanted) {
+  if (wanted) *to = pack;
+}
+
 template <class T>
 T settled(T value) {
   return value;

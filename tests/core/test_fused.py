@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine_plugin import Unsupported
+from engine_plugin import Quant, Unsupported, reference
 from tests.support.cases import (
     BF16,
     EXCHANGES,
@@ -93,6 +93,24 @@ def test_every_output_equals_the_reference(ranks, number, full_length):
 def test_the_usual_norm_at_each_size_of_group(ranks, world, full_length):
     token_counts = (1, 2, 5, 17, 33, 65, 129, 1025) if full_length else (1, 2, 7)
     ranks.run(world, check_case, Case(), token_counts, EXCHANGES)
+
+
+def peaks_on_ties(ctx):
+    """Each row's largest value lies between two of bf16's, where a token's scale is hardest to foresee."""
+    comm, tokens = communicator(ctx), torch.arange(2, device=ctx.device)
+    for seed in range(40):
+        x = Case(1024).arguments(2, 0, seed, ctx.device)[0]["x"]
+        x[tokens, tokens] = 9 + seed / 16
+        factor = 1 / (x.double().square().mean(1) + 1e-6).sqrt()
+        weight = torch.ones(1024, device=ctx.device)
+        weight[:2] = (12 + (2 * seed + 1) / 32) / (x[tokens, tokens] * factor)
+        result = comm.all_reduce_norm(x * (ctx.rank == 0), None, weight, 1e-6, quant=Quant.token_fp8())
+        expected = reference.sink(x, None, weight, 1e-6, quant=Quant.token_fp8())
+        assert_same_results(result, expected._replace(sum=None), f"seed {seed}")
+
+
+def test_a_tokens_scale_is_exact_when_its_peak_is_a_tie(ranks):
+    ranks.run(2, peaks_on_ties)
 
 
 def chunked(ctx, case):
