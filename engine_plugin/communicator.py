@@ -228,8 +228,8 @@ class Communicator:
     def set_timeout(self, timeout_s: float) -> None:
         """Change this rank's deadline, for graphs that are already captured too."""
         seconds = validated(Config, {"timeout_s": timeout_s}, "set_timeout").timeout_s
-        if self._channel is not None and self._unusable != "closed":
-            self._channel.set_timeout(seconds)
+        if self._unusable != "closed":
+            self._endpoint.set_timeout(seconds)
 
     def suspend(self) -> None:
         """Collective. Free the workspace until `resume`. Graphs stay valid, but must wait for it."""
@@ -344,15 +344,11 @@ class Communicator:
     def _require_usable(self) -> None:
         if self._unusable:
             raise RuntimeError(f"the communicator is {self._unusable}")
-        if self._channel is not None and (failure := self._channel.failure()):
+        if failure := self._endpoint.failure():
             raise failure
 
     def _failure(self) -> CollectiveError | None:
-        return (
-            self._last_failure
-            if self._unusable == "closed" or self._channel is None
-            else self._channel.failure()
-        )
+        return self._last_failure if self._unusable == "closed" else self._endpoint.failure()
 
 
 def _resolve(device: torch.device | str | int | None, emulate: bool) -> torch.device:

@@ -36,7 +36,15 @@ class Status(NamedTuple):
     timeout_ns: int
 
 
-OPERATIONS = ("close", "all_reduce", "moe_finalize", "moe_reduce")
+OPERATIONS = (
+    "close",
+    "all_reduce",
+    "moe_finalize",
+    "moe_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+)
 EXCHANGES = ("one_shot_push", "two_shot_push", "one_shot_pull", "two_shot_pull")
 
 _DTYPE_NAMES = tuple(name.lower() for name in DTYPES.values())
@@ -52,7 +60,7 @@ class Header(NamedTuple):
     digest: int
     values: int
     exchange: int
-    dtype: int  # from 1, so that no header is zero
+    dtype: int  # from 1; 0 is raw bytes
     fused: int
     operation: int
 
@@ -78,6 +86,8 @@ class Header(NamedTuple):
         name = OPERATIONS[self.operation]
         if name == "close":
             return "close()"
+        if not self.dtype:
+            return f"{name} of {self.values} bytes"
         suffix = "_norm" if self.fused else ""
         dtype, exchange = _DTYPE_NAMES[self.dtype - 1], EXCHANGES[self.exchange]
         return f"{name}{suffix} of {self.values} {dtype} values by {exchange}"

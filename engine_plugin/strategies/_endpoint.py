@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Protocol
 
 import torch
 import yaml
@@ -42,6 +43,15 @@ _GOODBYE_TIMEOUT_S = 2.0
 _SLOWEST_TUNABLE_HANDSHAKE_S = 1e-3
 
 
+class Companion(Protocol):
+    """Something with a channel and a workspace of its own, which shares a communicator's fate."""
+
+    def failure(self) -> CollectiveError | None: ...
+    def suspend(self) -> None: ...
+    def resume(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class Endpoint:
     def __init__(self, bootstrap: Bootstrap, device: torch.device, config: Config, backend: Backend) -> None:
         self.bootstrap, self.config = bootstrap, config
@@ -55,6 +65,8 @@ class Endpoint:
         self.refused: dict[str, str] = {}
         self.fallback_reason = ""  # why everything goes to the backend
         self._is_suspended = False
+        self._channels: list[Channel] = []
+        self._companions: list[Companion] = []
         self._owned = ExitStack()
         try:
             self._set_up(device)
@@ -92,19 +104,16 @@ class Endpoint:
             return "the device is a CPU, and emulate is off"
 
         def open_channel() -> Channel:
-            self._driver = open_driver(device, config.emulate)
-            self._owned.callback(self._driver.close)
-            runtime = open_runtime(self._cache("kernels"), self._driver, device, config.dependent_launch)
-            self._owned.callback(runtime.close)
-            channel = Channel(runtime, self._driver, bootstrap.rank, SELF_TEST_TIMEOUT_S)
-            self._owned.callback(channel.close)
-            return channel
+            self.driver = open_driver(device, config.emulate)
+            self._owned.callback(self.driver.close)
+            return self.open_channel(SELF_TEST_TIMEOUT_S)
 
         try:
             channel = bootstrap.step("opening the device", open_channel)
-            topology = self.topology = discover(bootstrap, self._driver)
+            topology = self.topology = discover(bootstrap, self.driver)
         except SetupError as error:
             self._owned.close()
+            self._channels.clear()
             return str(error)
         # On a shared GPU each rank has two kernels resident: one running, and its early-launched successor.
         share = (
@@ -118,6 +127,29 @@ class Endpoint:
             channel, bootstrap.rank, bootstrap.size, sms, topology.arch, config.workspace_bytes
         )
         return ""
+
+    def open_channel(self, timeout_s: float) -> Channel:
+        """Local. A channel that is ordered apart from all others, and is closed with the endpoint."""
+        device, early = self.dispatcher.device, self.config.dependent_launch
+        runtime = open_runtime(self._cache("kernels"), self.driver, device, early)
+        self._owned.callback(runtime.close)
+        channel = Channel(runtime, self.driver, self.bootstrap.rank, timeout_s)
+        self._owned.callback(channel.close)
+        self._channels.append(channel)
+        return channel
+
+    def attach(self, companion: Companion) -> None:
+        self._companions.append(companion)
+        self._owned.callback(companion.close)
+
+    def failure(self) -> CollectiveError | None:
+        """Reads only host memory."""
+        parts = filter(None, (self.channel, *self._companions))
+        return next(filter(None, (part.failure() for part in parts)), None)
+
+    def set_timeout(self, seconds: float) -> None:
+        for channel in self._channels:
+            channel.set_timeout(seconds)
 
     def _connect(self) -> str:
         """Get as far as admitted strategies. Returns why there are none, if so."""
@@ -167,14 +199,14 @@ class Endpoint:
         return ""
 
     def _require_room(self, what: str, wanted: int) -> None:
-        if wanted > (free := self._driver.free_bytes()):
+        if wanted > (free := self.driver.free_bytes()):
             raise MemoryError(
                 f"{what} is {wanted >> 20} MiB, but the GPU has {free >> 20} MiB of free memory"
             )
 
     def _try_transport(self, transport: str) -> bool:
         try:
-            self.workspace = Workspace(self.bootstrap, self._driver, self.config.workspace_bytes, transport)
+            self.workspace = Workspace(self.bootstrap, self.driver, self.config.workspace_bytes, transport)
             self._owned.callback(self.workspace.close)
             self._start_afresh()
             self.bootstrap.step(f"{transport} workspace: reaching the peers", self._handshake)
@@ -217,7 +249,7 @@ class Endpoint:
 
     def _open_registry(self) -> None:
         def open_registry() -> GraphRegistry:
-            registry = GraphRegistry(self.bootstrap, self._driver)
+            registry = GraphRegistry(self.bootstrap, self.driver)
             self._owned.callback(registry.close)
             return registry
 
@@ -307,6 +339,8 @@ class Endpoint:
     def suspend(self) -> None:
         """Collective. Graph buffers are let go too, since what is mapped at their addresses may change."""
         self.graphs.release_all()
+        for companion in self._companions:
+            companion.suspend()
         if self.workspace is not None and self.workspace.can_suspend:
             assert self.channel is not None
             self.bootstrap.step("finishing the last calls", self.channel.runtime.synchronize)
@@ -314,6 +348,8 @@ class Endpoint:
             self.workspace.suspend()
 
     def resume(self) -> None:
+        for companion in self._companions:
+            companion.resume()
         if self.workspace is not None and self._is_suspended:
             self.workspace.resume()
             self._empty_workspace()

@@ -221,7 +221,7 @@ def footprint(ctx, comm):
         ctx.synchronize()
         torch.cuda.empty_cache()
     ctx.barrier()
-    measures = len(os.listdir("/proc/self/fd")), -comm._endpoint._driver.free_bytes()
+    measures = len(os.listdir("/proc/self/fd")), -comm._endpoint.driver.free_bytes()
     ctx.barrier()
     return measures
 
@@ -266,10 +266,10 @@ def asleep(ctx):
             for entry in graphs[round_number:]:
                 replay_and_check(ctx, comm, *entry, [round_number])
             ctx.barrier()
-            awake = comm._endpoint._driver.free_bytes()
+            awake = comm._endpoint.driver.free_bytes()
             comm.suspend()
             comm.suspend()
-            assert comm._endpoint._driver.free_bytes() >= awake + (8 << 20)
+            assert comm._endpoint.driver.free_bytes() >= awake + (8 << 20)
             with pytest.raises(RuntimeError, match="suspended"):
                 comm.all_reduce(x)
             device_tensor((4 << 20,), BF16).fill_(3)
@@ -288,7 +288,7 @@ def resumed_at_the_second_try(ctx):
         comm.suspend()
         with ctx.monkeypatch.context() as patch, pytest.raises(SetupError, match="emptying the workspace"):
             if ctx.rank == 0:
-                patch.setattr(comm._endpoint._driver, "fill", lambda *_: 1 / 0)
+                patch.setattr(comm._endpoint.driver, "fill", lambda *_: 1 / 0)
             comm.resume()
         comm.resume()
         x, total = pattern(ctx, 0, (2, 4096))
