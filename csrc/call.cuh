@@ -20,6 +20,8 @@
 
 template <class S>
 class Call {
+  using Control = ::Control<S::kWorld>;
+
  public:
   // Make it after starting the first tile's loads: the assembler waits for these at once.
   DEVICE explicit Call(const Params& params, bool keeps_books = !S::kSteward)
@@ -43,10 +45,21 @@ class Call {
 
   DEVICE const Params& params() const { return params_; }
   DEVICE u32 rank() const { return params_.rank; }
-  DEVICE u64 epoch() const { return progress_ >> kBlockBits; }
+  DEVICE u64 epoch(u32 calls_on = 0) const { return (progress_ + (calls_on << kBlockBits)) >> kBlockBits; }
   DEVICE bool failed() const { return failed_; }
-  DEVICE Control& control(u32 peer) const { return *reinterpret_cast<Control*>(params_.workspaces[peer]); }
+  DEVICE Control& control(u32 peer) const { return *reinterpret_cast<Control*>(workspace(peer)); }
   DEVICE Control& own_control() const { return *reinterpret_cast<Control*>(params_.own_workspace); }
+
+  DEVICE char* workspace(u32 peer) const {
+    if constexpr (S::kWorld <= kListedRanks) return params_.workspaces[peer];
+    return params_.workspaces[0] + peer * (params_.workspaces[1] - params_.workspaces[0]);
+  }
+
+  // That of the rank which is `step` ranks after this one.
+  DEVICE char* rotated_workspace(u32 step) const {
+    if constexpr (S::kWorld <= kListedRanks) return params_.rotated[step];
+    return workspace((rank() + step) % S::kWorld);
+  }
 
   // Where this call's push (0) or pull (1) buffer lies in any rank's workspace.
   DEVICE u32 buffer_offset(u32 kind) const {
@@ -56,9 +69,11 @@ class Call {
   // Sends the header. An exchange calls this for each row, before it waits.
   DEVICE void greet(u32 row) const {
     if (!keeps_books_) return;
-    u64* slot = &control(greeted() % kMaxRanks).headers[parity()][rank()];
     // If another thread has already found a mismatch in this very call, the peers still need to see it too.
-    ptx::store_system(slot, header(), is_greeter() && row == 0 && (!failed_ || failed_ == failure_mark()));
+    UNROLL for (u32 turn = 0; turn < kTurns; ++turn) {
+      u64* slot = &control(greeted(turn) % Control::kSeats).headers[parity()][rank()];
+      ptx::store_system(slot, header(), is_greeter(turn) && row == 0 && (!failed_ || failed_ == failure_mark()));
+    }
   }
 
   // Counts the call as begun. An exchange calls this for each row, once its sends are on their way.
@@ -88,6 +103,11 @@ class Call {
     }
   }
 
+  // Fails the call if `alarm`, where there is one, says that a rank beyond this channel has failed.
+  DEVICE void heed(const u32* alarm) {
+    if (alarm && *alarm && !failed_) fail(Failure::kElsewhere, rank(), 0);
+  }
+
   // A barrier of the working threads that also tells each if any has failed.
   DEVICE void sync_block() { failed_ = ptx::sync_threads_any(S::kThreads, failed_); }
 
@@ -100,6 +120,12 @@ class Call {
       wait([&] { return is_current(heard_); }, [&] { return greeted(); });
       if (!failed_ && heard_ != header()) fail(Failure::kMismatch, greeted(), heard_);
     }
+    for (u32 turn = 1; turn < kTurns && greeted(turn) < S::kWorld; ++turn) {
+      if (!is_greeter(turn)) continue;
+      u64 heard;
+      wait([&] { return is_current(heard = header_from(greeted(turn))); }, [&] { return greeted(turn); });
+      if (!failed_ && heard != header()) fail(Failure::kMismatch, greeted(turn), heard);
+    }
     ptx::pass_counting_barrier(kAllThreads, ptx::thread_index() >= kAllThreads - kWarp);
     const u32 share = ptx::block_index() ? 1 : (1u << kBlockBits) - (ptx::grid_blocks() - 1);
     if (is_clerk()) ptx::add(&params_.state->progress, share);
@@ -107,17 +133,18 @@ class Call {
 
  private:
   static constexpr u32 kAllThreads = S::kThreads + S::kSteward * kWarp;
+  static constexpr u32 kTurns = ceil_div(S::kWorld, kWarp);
   static constexpr u32 kBlockBits = 12;
   static constexpr u32 kCountLimit = 1u << 31;
   static constexpr u32 kPollsPerCheck = 64;
   static constexpr u32 kEpochShift = 56;  // a peer is at most one call ahead, so eight bits of it are plenty
   static_assert(kMaxBlocks < 1u << kBlockBits && !(S::kSteward && S::kLoops));
 
-  // The first lanes of one warp each trade headers with one peer. The block's last thread counts.
-  static DEVICE u32 greeted() { return ptx::thread_index() - S::kSteward * S::kThreads; }
+  // The first lanes of one warp each trade headers with one peer a turn. The block's last thread counts.
+  static DEVICE u32 greeted(u32 turn = 0) { return ptx::thread_index() - S::kSteward * S::kThreads + turn * kWarp; }
   DEVICE bool is_clerk() const { return keeps_books_ && ptx::thread_index() == kAllThreads - 1; }
-  DEVICE bool is_greeter() const {
-    return keeps_books_ && ptx::block_index() == 0 && greeted() < S::kWorld && greeted() != rank();
+  DEVICE bool is_greeter(u32 turn = 0) const {
+    return keeps_books_ && ptx::block_index() == 0 && greeted() < smaller(S::kWorld - turn * kWarp, kWarp) && greeted(turn) != rank();
   }
 
   DEVICE u32 failure_mark() const { return u32(epoch()) | kCountLimit; }
@@ -152,6 +179,7 @@ class Call {
     failed_ = true;
     if (ptx::fetch_increment(&params_.state->reporters)) return;
     ptx::store_device(&params_.state->failed, failure_mark());
+    if (u32* alarm = params_.state->alarm) ptx::store_device(alarm, ~0u);
     Status& status = *params_.status;
     ptx::store_system(&status.peer, peer);
     ptx::store_system(&status.epoch, epoch());

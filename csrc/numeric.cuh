@@ -35,6 +35,7 @@ struct Bf16 {
     return ptx::to_bf16_pair(values[2 * w], values[2 * w + 1]);
   }
   static DEVICE u32 add(u32 a, u32 b) { return ptx::add_bf16_pairs(a, b); }
+  static DEVICE Pack sum_in_switch(const Pack* all) { return ptx::multicast_sum_bf16(all); }
 };
 
 struct Fp16 {
@@ -46,6 +47,7 @@ struct Fp16 {
     return ptx::to_fp16_pair(values[2 * w], values[2 * w + 1]);
   }
   static DEVICE u32 add(u32 a, u32 b) { return ptx::add_fp16_pairs(a, b); }
+  static DEVICE Pack sum_in_switch(const Pack* all) { return ptx::multicast_sum_fp16(all); }
 };
 
 struct Fp32 {
@@ -53,6 +55,7 @@ struct Fp32 {
   static DEVICE float get(const u32* words, u32 i) { return ptx::float_of(words[i]); }
   static DEVICE u32 word(const float* values, u32 w) { return ptx::bits_of(values[w]); }
   static DEVICE u32 add(u32 a, u32 b) { return ptx::bits_of(ptx::float_of(a) + ptx::float_of(b)); }
+  static DEVICE Pack sum_in_switch(const Pack* all) { return ptx::multicast_sum_fp32(all); }
 };
 
 template <class Dtype>
@@ -87,6 +90,24 @@ DEVICE Pack sum_in_order(const Pack* parts) {
   Values<Dtype> total = widen<Dtype>(parts[0]);
   UNROLL for (u32 part = 1; part < kCount; ++part) {
     UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) total[i] += Dtype::get(parts[part].word, i);
+  }
+  return round_to<Dtype>(total);
+}
+
+// How many ranks' packs a thread holds at once. A wider group's are added that many at a time.
+constexpr u32 kHeldRanks = 8;
+
+// The same sum over more ranks than that. `fetch(first)` gives the packs of the ranks from `first` on.
+template <class Dtype, u32 kWorld, class Fetch>
+DEVICE Pack sum_in_turns(Fetch fetch) {
+  Values<Dtype> total;
+  UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) total[i] = -0.0f;  // adding to this changes no value
+  NO_UNROLL for (u32 first = 0; first < kWorld; first += kHeldRanks) {
+    const Array<Pack, kHeldRanks> parts = fetch(first);
+    UNROLL for (u32 part = 0; part < kHeldRanks; ++part) {
+      if (first + part >= kWorld) break;
+      UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) total[i] += Dtype::get(parts[part].word, i);
+    }
   }
   return round_to<Dtype>(total);
 }

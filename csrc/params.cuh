@@ -3,7 +3,8 @@
 
 #include <types.cuh>
 
-constexpr u32 kMaxRanks = 8;
+// Up to this many ranks, each workspace may lie anywhere. More lie at a fixed stride (Call::workspace).
+constexpr u32 kListedRanks = 8;
 constexpr u32 kMaxBlocks = 2048;
 constexpr u32 kMaxStrategies = 8;
 
@@ -12,14 +13,15 @@ struct alignas(16) State {
   u64 progress;  // the epoch, above a count of this call's finished blocks
   u32 failed;    // sticky: zero, or a mark of the call that failed
   u64 timeout_ns;
-  u64 unused[13];  // every block reads the line above; the atomics below stay off it
+  u32* alarm;      // null, or a word to set on failure, for ranks beyond this channel to see
+  u64 unused[12];  // every block reads the line above; the atomics below stay off it
   u32 started;     // calls that have begun, modulo 2^31
   u32 reporters;   // threads that have failed; only the first reports
   u64 calls[kMaxStrategies];
   u64 bytes[kMaxStrategies];
 };
 
-enum class Failure : u64 { kNone, kTimeout, kMismatch, kOverlap };
+enum class Failure : u64 { kNone, kTimeout, kMismatch, kOverlap, kElsewhere };
 
 // Host memory, so that the host sees a failure without a CUDA call.
 struct Status {
@@ -33,9 +35,11 @@ struct Status {
 };
 
 // The start of every rank's workspace. The push and the pull buffers follow, two of each.
+template <u32 kWorld>
 struct Control {
-  u64 headers[2][kMaxRanks];            // by the epoch's parity, then by sender
-  u64 flags[kMaxBlocks][2][kMaxRanks];  // by block, by stage of the pull, then by sender
+  static constexpr u32 kSeats = (kWorld + 7) / 8 * 8;
+  u64 headers[2][kSeats];            // by the epoch's parity, then by sender
+  u64 flags[kMaxBlocks][2][kSeats];  // by block, by stage of a meeting, then by sender
 };
 
 struct Params {
@@ -54,12 +58,12 @@ struct Params {
   Pack* norm_out;
   void* quant_out;
   void* scale_out;
-  const u64* registered;  // a row of the graph table, or null
+  const u64* registered;  // where each rank has the memory that holds `x`, or null
   u64 header;             // all but the epoch
   float routed_scale;
   float eps;
   float weight_bias;
-  u32 source_rows;  // MoE rows, or experts
+  u32 source_rows;  // MoE rows, or experts, or the packs in a run of a shard (exchange/shards.cuh)
   u32 scale_row_stride;
   u32 scale_column_stride;
 
@@ -75,9 +79,10 @@ struct Params {
   State* state;
   Status* status;
   char* own_workspace;
-  char* workspaces[kMaxRanks];  // by rank
-  char* rotated[kMaxRanks];     // by distance from this rank, so that no two ranks start with the same peer
+  char* workspaces[kListedRanks];  // by rank
+  char* rotated[kListedRanks];     // by distance from this rank, so that no two ranks start with the same peer
   u32 buffer_bytes;             // a workspace is smaller than 4 GiB
   u32 rank;
   u64 dependent_launch;  // whether the next kernel may start early
+  char* multicast;  // all ranks' workspaces at once, or null
 };

@@ -130,6 +130,20 @@ DEVICE void store_system(u64* to, u64 value, bool wanted = true) {
                : "memory");
 }
 
+// A coded span's planes (codec.cuh).
+#define NARROW_ACCESS(Type, bits)                                                                         \
+  DEVICE u32 load_system(const Type* from) {                                                              \
+    u32 value;                                                                                            \
+    asm volatile("ld.relaxed.sys.global.u" #bits " %0, [%1];" : "=r"(value) : "l"(from) : "memory");      \
+    return value;                                                                                         \
+  }                                                                                                       \
+  DEVICE void store_system(Type* to, u32 value) {                                                         \
+    asm volatile("st.relaxed.sys.global.u" #bits " [%0], %1;" ::"l"(to), "r"(value) : "memory");          \
+  }
+NARROW_ACCESS(u8, 8)
+NARROW_ACCESS(u16, 16)
+NARROW_ACCESS(u32, 32)
+
 DEVICE u64 load_acquire(const u64* from) {
   u64 value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
@@ -141,6 +155,31 @@ DEVICE void store_release(u64* to, u64 value) {
 }
 
 DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Multicast addresses, on sm_90 and later. No other instruction may touch one.
+
+// The only type that goes four to a vector is a float, which a store moves bit for bit.
+DEVICE void multicast_store(Pack* to_all, const Pack& pack, bool wanted) {
+  asm volatile(IF(5) "multimem.st.relaxed.sys.global.v4.f32 [%4], {%0, %1, %2, %3}; }" ::"r"(pack.word[0]),
+               "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]), "l"(to_all), "r"(u32(wanted))
+               : "memory");
+}
+
+#define MULTICAST_SUM(name, type)                                                               \
+  DEVICE Pack name(const Pack* all) {                                                           \
+    Pack sum;                                                                                   \
+    asm volatile("multimem.ld_reduce.relaxed.sys.global.add" type " {%0, %1, %2, %3}, [%4];"    \
+                 : "=r"(sum.word[0]), "=r"(sum.word[1]), "=r"(sum.word[2]), "=r"(sum.word[3])   \
+                 : "l"(all)                                                                     \
+                 : "memory");                                                                   \
+    return sum;                                                                                 \
+  }
+MULTICAST_SUM(multicast_sum_bf16, ".acc::f32.v4.bf16x2")
+MULTICAST_SUM(multicast_sum_fp16, ".acc::f32.v4.f16x2")
+MULTICAST_SUM(multicast_sum_fp32, ".v4.f32")
+
+// Orders accesses through a multicast address against those through a unicast alias of it.
+DEVICE void fence_aliases() { asm volatile("fence.proxy.alias;" ::: "memory"); }
 
 // This rank's private memory. Only here are there atomics: PCIe may have no remote ones.
 

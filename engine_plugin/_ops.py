@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from engine_plugin.strategies._operation import OUTPUTS, Inputs, Request, Scalars, examine
+from engine_plugin.strategies._shards import GATHER, SCATTER, result_shape
 
 # The open communicators, by name.
 communicators: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -64,10 +65,14 @@ def call(
     return [results.get(name) for name in OUTPUTS]
 
 
-def _run(comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None) -> Any:
+def _named(comm: str) -> Any:
     if (communicator := communicators.get(comm)) is None:
         raise ValueError(f"comm: no open communicator is named {comm!r}")
-    return communicator._call(request, inputs, scalars, None, strategy)
+    return communicator
+
+
+def _run(comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None) -> Any:
+    return _named(comm)._call(request, inputs, scalars, None, strategy)
 
 
 def _pretend(
@@ -109,6 +114,20 @@ def _define(method: str, arguments: str, returns: str) -> None:
     )
 
 
+def _define_sharded(method: str) -> None:
+    def run(x: Tensor, dim: int, comm: str, strategy: str | None = None) -> Any:
+        return _named(comm)._call_sharded(method, x, dim, strategy)
+
+    def pretend(x: Tensor, dim: int, comm: str, strategy: str | None = None) -> Tensor:
+        return x.new_empty(result_shape(method, x, dim, _named(comm).world_size, x.device))
+
+    _library.define(f"{method}(Tensor x, int dim, str comm, str? strategy=None) -> Tensor")
+    _library.impl(method, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tpfuse::{method}", pretend, lib=_library)
+
+
+_define_sharded(GATHER)
+_define_sharded(SCATTER)
 for _method, _source in _SOURCES.items():
     _define(_method, f"{_source}, str comm", "Tensor")
     _define(f"{_method}_norm", f"{_source}, {_SINK}", "(Tensor, Tensor, Tensor, Tensor, Tensor)")

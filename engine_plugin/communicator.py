@@ -3,8 +3,8 @@
 import itertools
 import threading
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Self, cast
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from engine_plugin._version import __version__
 from engine_plugin.config import Config
 from engine_plugin.errors import CollectiveError, CollectiveTimeout
 from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.memory._mpi import is_mpi_communicator, process_groups
 from engine_plugin.quant import Quant
 from engine_plugin.reference import NormResult
 from engine_plugin.strategies._backend import Backend
@@ -25,8 +26,12 @@ from engine_plugin.strategies._endpoint import Endpoint
 from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.strategies._graphs import CapturedGraphs
 from engine_plugin.strategies._operation import Inputs, Request, Scalars
-from engine_plugin.strategies._plan import Plan
+from engine_plugin.strategies._plan import Plan, place_of
+from engine_plugin.strategies._shards import GATHER, SCATTER
 from engine_plugin.strategies._tuner import Progress
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 __all__ = ["CapturedGraphs", "Communicator"]
 
@@ -43,13 +48,14 @@ class Communicator:
 
     Args:
         group: Any torch process group; by default the world. Its own collectives are the "backend" strategy.
+            Or an mpi4py communicator, for whose ranks a process group is made.
         device: By default the current GPU, or the CPU if there is none or `config.emulate` is set.
         name: How compiled graphs refer to it. Give one to keep a compile cache valid across processes.
     """
 
     def __init__(
         self,
-        group: dist.ProcessGroup | None = None,
+        group: "dist.ProcessGroup | MPI.Comm | None" = None,
         device: torch.device | str | int | None = None,
         config: Config | None = None,
         *,
@@ -63,10 +69,15 @@ class Communicator:
         self.name = f"communicator:{next(_numbers)}" if name is None else name
         if self.name in _ops.communicators:
             raise ValueError(f"name: an open communicator is already called {self.name!r}")
-        bootstrap = Bootstrap(group, self.device)
+        with ExitStack() as owned:
+            if is_mpi_communicator(group):
+                group = owned.enter_context(process_groups(group, self.device)).group
+            bootstrap = Bootstrap(cast(dist.ProcessGroup | None, group), self.device)
+            self._endpoint = Endpoint(bootstrap, self.device, self.config, _backend or Backend(bootstrap.group))
+            owned.callback(self._endpoint.close)
+            self._owned = owned.pop_all()
         self.rank, self.world_size = bootstrap.rank, bootstrap.size
-        self._endpoint = Endpoint(bootstrap, self.device, self.config, _backend or Backend(group))
-        self._dispatcher, self._channel = self._endpoint.dispatcher, self._endpoint.channel
+        self._dispatcher, self._channel = self._endpoint.dispatcher, self._endpoint.peer_channel
         self._marks_ranges = self.config.nvtx and self.device.type == "cuda"
         self._lock = threading.RLock()
         self._unusable = ""  # "suspended" or "closed"
@@ -77,7 +88,7 @@ class Communicator:
     @property
     def strategies(self) -> tuple[str, ...]:
         """Those that passed the self-test on this group, and "backend"."""
-        return (*self._dispatcher.exchanges, BACKEND)
+        return (*self._dispatcher.admitted, BACKEND)
 
     def all_reduce(self, x: Tensor, *, out: Tensor | None = None, strategy: str | None = None) -> Tensor:
         """The sum of `x` over the ranks. `out` may be `x`."""
@@ -203,6 +214,29 @@ class Communicator:
             "moe_reduce_norm", tensors, (routed_scale, eps, weight_bias), quant, outputs, out, strategy
         )
 
+    def all_gather(self, x: Tensor, dim: int = 0, *, strategy: str | None = None) -> Tensor:
+        """Every rank's `x`, of one shape and any dtype, joined along `dim` in rank order."""
+        return self._call_sharded(GATHER, x, dim, strategy)
+
+    def reduce_scatter(self, x: Tensor, dim: int = 0, *, strategy: str | None = None) -> Tensor:
+        """This rank's share of the sum of `x` over the ranks, which is split evenly along `dim`."""
+        return self._call_sharded(SCATTER, x, dim, strategy)
+
+    def symmetric_empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Collective. A tensor that the peers can read in place. It is freed with its last user.
+
+        Where one rank passes a view of it as an allreduce's `x`, all must pass the same view of theirs.
+        """
+        with self._lock:
+            self._require_usable()
+            return self._endpoint.symmetric().empty(shape, dtype)
+
+    def symmetric_peers(self, tensor: Tensor) -> list[Tensor]:
+        """By rank, the same view of each rank's symmetric tensor. Ordering accesses to them is up to you."""
+        with self._lock:
+            self._require_usable()
+            return self._endpoint.symmetric().memory.peers(tensor)
+
     def capture(self) -> AbstractContextManager[CapturedGraphs]:
         """Collective. Around graph captures, it lets large calls read the peers' inputs with no copy."""
         self._require_usable()
@@ -249,24 +283,21 @@ class Communicator:
         """One line for a log: the group, the transport and the plan."""
         endpoint = self._endpoint
         ranks = f"tpfuse {__version__}: {self.world_size} ranks{' on the emulator' * self.config.emulate}"
-        if endpoint.plan is None or endpoint.workspace is None or endpoint.topology is None:
+        if endpoint.plan is None or endpoint.topology is None:
             return f"{ranks}, all on the backend: {endpoint.fallback_reason}"
         plan = f"{endpoint.plan_origin} plan {endpoint.plan.hash} ({endpoint.plan.summary()})"
-        return f"{ranks}, topology {endpoint.topology.kind}, transport {endpoint.workspace.transport}, {plan}"
+        return f"{ranks}, topology {place_of(endpoint.topology)}, transport {endpoint.transport}, {plan}"
 
     def stats(self) -> dict[str, Any]:
         """Counters since set-up, as plain data. It waits for no kernel. docs/operations.md lists the keys."""
         if self._last_stats is not None:
             return self._last_stats
         endpoint, dispatcher = self._endpoint, self._dispatcher
-        counts = {} if self._channel is None else self._channel.counts()
-        traffic = {
-            name: dict(zip(("calls", "bytes"), counts[name], strict=True)) for name in dispatcher.exchanges
-        }
+        traffic = {name: {"calls": calls, "bytes": size} for name, (calls, size) in endpoint.traffic().items()}
         return {
             "version": __version__,
-            "topology": endpoint.topology.kind if endpoint.topology else "none",
-            "transport": endpoint.workspace.transport if endpoint.workspace else "none",
+            "topology": place_of(endpoint.topology) if endpoint.topology else "none",
+            "transport": endpoint.transport,
             "plan": endpoint.plan.hash if endpoint.plan else "none",
             "strategies": traffic | {BACKEND: dict(dispatcher.backend_traffic)},
             "operations": {method: count for method, count in dict(dispatcher.methods).items() if count},
@@ -289,7 +320,7 @@ class Communicator:
             finally:
                 self._unusable = "closed"
                 _ops.communicators.pop(self.name, None)
-                self._endpoint.close()
+                self._owned.close()
 
     def __enter__(self) -> Self:
         return self
@@ -340,6 +371,13 @@ class Communicator:
                 with torch.cuda.nvtx.range(f"tpfuse.{request[0]}"):
                     return self._dispatcher.run(request, inputs, scalars, out, strategy)
             return self._dispatcher.run(request, inputs, scalars, out, strategy)
+
+    def _call_sharded(self, method: str, x: Tensor, dim: int, strategy: str | None) -> Tensor:
+        if is_dynamo_compiling():
+            return cast(Tensor, getattr(torch.ops.tpfuse, method)(x, dim, self.name, strategy))
+        with self._lock, torch.cuda.nvtx.range(f"tpfuse.{method}") if self._marks_ranges else nullcontext():
+            self._require_usable()
+            return self._endpoint.shards.run(method, x, dim, strategy)
 
     def _require_usable(self) -> None:
         if self._unusable:

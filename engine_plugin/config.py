@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ByteSize, Field, field_validator
+from pydantic import ByteSize, Field, field_validator, model_validator
 
 from engine_plugin._files import Options, read_yaml, validated
 
@@ -21,7 +21,10 @@ class Config(Options):
         emulate: Run the kernels on CPU tensors, in the emulator.
         tune: Time the strategies at first start on a topology, instead of using the built-in plan.
         plan: A plan file to use instead of tuning.
-        transport: How workspaces are shared. "auto" tries "vmm", then "ipc"; "none" uses only the backend.
+        transport: How workspaces are shared. "auto" tries "fabric" where the GPUs are in one, then "vmm",
+            then "ipc"; "none" uses only the backend.
+        multicast: Try the strategies that go through an NVLink switch, where the GPUs say they have one.
+        compression: A lossy code for allreduces of `compression_min_bytes` or more, for slow links.
         workspace_bytes: Device memory a rank for messages in flight. Larger messages go in chunks.
         register_graph_buffers: Let graphs read the peers' inputs in place. Turn it off where graph memory
             may be remapped, or where ranks may replay different graphs at the same time.
@@ -36,7 +39,10 @@ class Config(Options):
     emulate: bool = False
     tune: bool = True
     plan: Path | None = None
-    transport: Literal["auto", "vmm", "ipc", "none"] = "auto"
+    transport: Literal["auto", "fabric", "vmm", "ipc", "none"] = "auto"
+    multicast: bool = True
+    compression: Literal["none", "fp16", "fp8", "int8", "int6", "int4"] = "none"
+    compression_min_bytes: ByteSize = ByteSize(1 << 20)
     workspace_bytes: ByteSize = ByteSize(64 << 20)
     register_graph_buffers: bool = True
     dependent_launch: bool = True
@@ -49,6 +55,12 @@ class Config(Options):
         if not 1 << 20 <= size <= 2 << 30:
             raise ValueError(f"must be from 1 MiB to 2 GiB, not {size.human_readable()}")
         return size
+
+    @model_validator(mode="after")
+    def _require_exact_if_deterministic(self) -> Self:
+        if self.deterministic and self.compression != "none":
+            raise ValueError(f"compression is {self.compression!r}, but deterministic allows only 'none'")
+        return self
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:

@@ -55,6 +55,21 @@ inline u64 load_system(const u64* from) {
   return value;
 }
 
+template <class Narrow>
+  requires(sizeof(Narrow) <= 4)
+u32 load_system(const Narrow* from) {
+  Narrow value;
+  emulator::load(&value, from, sizeof value, sizeof value);
+  return value;
+}
+
+template <class Narrow>
+  requires(sizeof(Narrow) <= 4)
+void store_system(Narrow* to, u32 value) {
+  const Narrow narrow = value;
+  emulator::store(to, &narrow, sizeof narrow, sizeof narrow, false);
+}
+
 inline u64 load_acquire(const u64* from) { return load_system(from); }
 inline void fence_system() {}  // it only comes before a kernel's end, which drains the stores
 inline void idle_for(u32) {}
@@ -150,6 +165,37 @@ inline u32 add_bf16_pairs(u32 a, u32 b) {
 
 inline u32 add_fp16_pairs(u32 a, u32 b) {
   return to_fp16_pair(from_fp16(a) + from_fp16(b), from_fp16(a >> 16) + from_fp16(b >> 16));
+}
+
+inline void fence_aliases() {}  // loads are never stale here
+
+inline void multicast_store(Pack* to_all, const Pack& pack, bool wanted) {
+  if (wanted) emulator::multicast_store(to_all, pack);
+}
+
+// A switch promises no order. This one adds from the last rank down, so that nothing comes to rely on one.
+template <class Low, class High, class Word>
+Pack multicast_sum(const Pack* all, Low low, High high, Word word) {
+  Pack replicas[72], sum;
+  const u32 count = emulator::multicast_load(all, replicas, 72);
+  for (u32 w = 0; w < 4; ++w) {
+    float lows = -0.0f, highs = -0.0f;
+    for (u32 rank = count; rank--;) lows += low(replicas[rank].word[w]), highs += high(replicas[rank].word[w]);
+    sum.word[w] = word(lows, highs);
+  }
+  return sum;
+}
+
+inline Pack multicast_sum_bf16(const Pack* all) {
+  return multicast_sum(all, [](u32 w) { return float_of(w << 16); }, [](u32 w) { return float_of(w >> 16 << 16); }, to_bf16_pair);
+}
+
+inline Pack multicast_sum_fp16(const Pack* all) {
+  return multicast_sum(all, [](u32 w) { return from_fp16(w); }, [](u32 w) { return from_fp16(w >> 16); }, to_fp16_pair);
+}
+
+inline Pack multicast_sum_fp32(const Pack* all) {
+  return multicast_sum(all, float_of, float_of, [](float sum, float) { return bits_of(sum); });
 }
 
 }  // namespace ptx

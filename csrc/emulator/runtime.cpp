@@ -73,7 +73,13 @@ struct Launch {
   std::vector<Fiber*> waiting_for_earlier;
 };
 
+struct Multicast {
+  size_t bytes;
+  std::vector<char*> replicas;
+};
+
 std::map<u64, Stream> streams;
+std::map<const char*, Multicast> multicasts;
 std::vector<Fiber*> spare_fibers;
 Fiber* current;
 jmp_buf scheduler;
@@ -111,6 +117,8 @@ void meet(Barrier& barrier, u32 expected, bool waits = true) {
 }
 
 void land(const Store& store) {
+  if (store.unit == 1) __atomic_store_n(static_cast<u8*>(store.to), u8(store.value), __ATOMIC_RELEASE);
+  if (store.unit == 2) __atomic_store_n(static_cast<u16*>(store.to), u16(store.value), __ATOMIC_RELEASE);
   if (store.unit == 4) __atomic_store_n(static_cast<u32*>(store.to), u32(store.value), __ATOMIC_RELEASE);
   if (store.unit == 8) __atomic_store_n(static_cast<u64*>(store.to), store.value, __ATOMIC_RELEASE);
   progressed = true;
@@ -222,6 +230,40 @@ void check_alignment(const void* address, u32 bytes) {
   abort();
 }
 
+void fetch(void* to, const void* from, u32 bytes, u32 unit) {
+  for (u32 i = 0; i < bytes / unit; ++i) {
+    const auto copy = [&]<class Unit>(Unit* units) {
+      units[i] = __atomic_load_n(static_cast<const Unit*>(from) + i, __ATOMIC_ACQUIRE);
+    };
+    if (unit == 1) copy(static_cast<u8*>(to));
+    if (unit == 2) copy(static_cast<u16*>(to));
+    if (unit == 4) copy(static_cast<u32*>(to));
+    if (unit == 8) copy(static_cast<u64*>(to));
+  }
+}
+
+void send(void* to, const void* from, u32 bytes, u32 unit) {
+  for (u32 at = 0; at < bytes; at += unit) {
+    Store store{static_cast<char*>(to) + at, 0, unit};
+    memcpy(&store.value, static_cast<const char*>(from) + at, unit);
+    seeded ? current->block->in_flight.push_back(store) : land(store);
+  }
+}
+
+// Calls `visit` with the pack's address in each replica. The switch does that, so it counts as one access.
+template <class Visit>
+void for_each_replica(const Pack* all, Visit visit) {
+  check_alignment(all, sizeof(Pack));
+  count_if_remote(all, sizeof(Pack));
+  const char* address = reinterpret_cast<const char*>(all);
+  auto range = multicasts.upper_bound(address);
+  if (range == multicasts.begin() || size_t(address - (--range)->first) >= range->second.bytes) {
+    fprintf(stderr, "tpfuse emulator: %p is not a multicast address\n", address);
+    abort();
+  }
+  for (char* replica : range->second.replicas) visit(replica + (address - range->first));
+}
+
 }  // namespace
 
 const Place& place() { return current->place; }
@@ -256,23 +298,27 @@ void wait_for_earlier_kernels() {
 void load(void* to, const void* from, u32 bytes, u32 unit) {
   check_alignment(from, bytes);
   count_if_remote(from, bytes);
-  for (u32 i = 0; i < bytes / unit; ++i) {
-    if (unit == 4)
-      static_cast<u32*>(to)[i] = __atomic_load_n(static_cast<const u32*>(from) + i, __ATOMIC_ACQUIRE);
-    if (unit == 8)
-      static_cast<u64*>(to)[i] = __atomic_load_n(static_cast<const u64*>(from) + i, __ATOMIC_ACQUIRE);
-  }
+  fetch(to, from, bytes, unit);
 }
 
 void store(void* to, const void* from, u32 bytes, u32 unit, bool release) {
   check_alignment(to, bytes);
   count_if_remote(to, bytes);
   if (release) drain(*current->block);
-  for (u32 at = 0; at < bytes; at += unit) {
-    Store store{static_cast<char*>(to) + at, 0, unit};
-    memcpy(&store.value, static_cast<const char*>(from) + at, unit);
-    seeded ? current->block->in_flight.push_back(store) : land(store);
-  }
+  send(to, from, bytes, unit);
+}
+
+void multicast_store(const Pack* to_all, const Pack& pack) {
+  for_each_replica(to_all, [&](char* to) { send(to, &pack, sizeof pack, 4); });
+}
+
+u32 multicast_load(const Pack* all, Pack* replicas, u32 room) {
+  u32 count = 0;
+  for_each_replica(all, [&](const char* from) {
+    if (count == room) abort();
+    fetch(replicas + count++, from, sizeof(Pack), 4);
+  });
+  return count;
 }
 
 u64 nanoseconds() {
@@ -323,6 +369,13 @@ extern "C" void emulator_run(u64 seed) {
 // Every other address that the stream's kernels touch at system scope counts as traffic on the link.
 extern "C" void emulator_own_memory(u64 stream, const char* start, u64 bytes) {
   streams[stream].own_memory.emplace_back(start, bytes);
+}
+
+// The live multicast mappings. Their own addresses are inaccessible, so any other access to one is a crash.
+extern "C" void emulator_forget_multicasts() { multicasts.clear(); }
+
+extern "C" void emulator_add_multicast(const char* start, u64 bytes, char* const* replicas, u32 count) {
+  multicasts[start] = {bytes, {replicas, replicas + count}};
 }
 
 extern "C" u64 emulator_remote_bytes(u64 stream) { return streams[stream].remote_bytes; }

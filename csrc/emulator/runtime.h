@@ -26,6 +26,10 @@ void let_next_kernel_start();
 void load(void* to, const void* from, u32 bytes, u32 unit);
 void store(void* to, const void* from, u32 bytes, u32 unit, bool release);
 
+// A pack's accesses through a multicast address: one that reaches all replicas, and each replica's value.
+void multicast_store(const Pack* to_all, const Pack& pack);
+u32 multicast_load(const Pack* all, Pack* replicas, u32 room);
+
 u64 nanoseconds();
 void pause();
 

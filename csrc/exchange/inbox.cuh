@@ -4,14 +4,21 @@
 // once none of its four words is all ones. Each word is one relaxed access at system scope and vouches only
 // for itself, so nothing needs ordering and a pack may land in pieces. The receiver empties a slot after
 // reading it; call.cuh shows why nobody writes there again before that has landed.
+//
+// A multicast store lands on its sender too, who must await and empty that slot like any other. It goes
+// through an alias of the address that is polled and emptied, so an alias fence stands at each change of
+// address: before the store, which follows an earlier clear; after each poll that misses, so that a later one
+// must see the store; and before the clear.
 #pragma once
 
 #include <call.cuh>
 
-template <class S>
+template <class S, bool kMulticast = false>
 class Inbox {
  public:
-  DEVICE explicit Inbox(Call<S>& call) : call_(call) {}
+  DEVICE explicit Inbox(Call<S>& call) : call_(call) {
+    if constexpr (kMulticast) ptx::fence_aliases();
+  }
 
   static DEVICE Pack sendable(Pack pack) {
     UNROLL for (u32 w = 0; w < 4; ++w) pack.word[w] = ptx::minimum(pack.word[w], ~1u);
@@ -21,13 +28,20 @@ class Inbox {
   // A buffer is an array of spans. This is the thread's slot in one of its own.
   DEVICE Pack* slot(u32 span) const { return ptx::settled(at(call_.params().own_workspace, span)); }
 
+  // Whether what `sender` sends to all comes through this rank's buffer.
+  DEVICE bool is_awaited(u32 sender) const { return kMulticast || sender != call_.rank(); }
+
   DEVICE void send(u32 peer, u32 span, const Pack& pack, bool wanted) const {
-    ptx::store_system(at(call_.params().workspaces[peer], span), pack, wanted && !call_.failed());
+    ptx::store_system(at(call_.workspace(peer), span), pack, wanted && !call_.failed());
   }
 
   DEVICE void send_to_all(u32 span, const Pack& pack, bool wanted = true) const {
-    UNROLL for (u32 step = 1; step < S::kWorld; ++step) {
-      ptx::store_system(at(call_.params().rotated[step], span), pack, wanted && !call_.failed());
+    if constexpr (kMulticast) {
+      ptx::multicast_store(at(call_.params().multicast, span), pack, wanted && !call_.failed());
+    } else {
+      UNROLL for (u32 step = 1; step < S::kWorld; ++step) {
+        ptx::store_system(at(call_.rotated_workspace(step), span), pack, wanted && !call_.failed());
+      }
     }
   }
 
@@ -41,6 +55,9 @@ class Inbox {
       }
       bool complete = true;
       UNROLL for (u32 i = 0; i < kCount; ++i) complete &= !is_missing(packs[i]);
+      if constexpr (kMulticast) {
+        if (!complete) ptx::fence_aliases();
+      }
       return complete;
     };
     call_.wait(poll, [&] {
@@ -50,9 +67,31 @@ class Inbox {
     });
   }
 
-  // Empties those slots again, where `was_received(i)`.
+  // The packs of the ranks from `first` on, where `slots` starts one span for each rank. `own` is this rank's.
+  template <u32 kCount>
+  DEVICE Array<Pack, kCount> receive_from(u32 first, const Pack* slots, const Pack& own) {
+    Array<Pack, kCount> parts;
+    UNROLL for (u32 i = 0; i < kCount; ++i) {
+      parts[i] = first + i < S::kWorld && is_awaited(first + i) ? all_ones() : own;
+    }
+    receive(parts, slots + first * kWarp, [&](u32 i) { return first + i; });
+    return parts;
+  }
+
+  // The sum of all ranks' packs, in rank order.
+  DEVICE Pack receive_sum(const Pack* slots, const Pack& own) {
+    using Dtype = typename S::Dtype;
+    if constexpr (S::kWorld <= kHeldRanks) {
+      return sum_in_order<Dtype, S::kWorld>(receive_from<S::kWorld>(0, slots, own).item);
+    } else {
+      return sum_in_turns<Dtype, S::kWorld>([&](u32 first) { return receive_from<kHeldRanks>(first, slots, own); });
+    }
+  }
+
+  // Empties slots again, where `was_received(i)`.
   template <u32 kCount, class Received>
   static DEVICE void clear(Pack* slots, Received was_received) {
+    if constexpr (kMulticast) ptx::fence_aliases();
     UNROLL for (u32 i = 0; i < kCount; ++i) ptx::store_system(slots + i * kWarp, all_ones(), was_received(i));
   }
 

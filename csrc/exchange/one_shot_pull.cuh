@@ -1,5 +1,5 @@
 // Every rank reads every other's whole input: (W-1)N bytes a rank. The closing handshake keeps a rank from
-// overwriting an input that a peer still reads. pull.cuh has the protocol's argument.
+// overwriting an input that a peer still reads. meeting.cuh has the protocol's argument.
 #pragma once
 
 #include <exchange/pull.cuh>
@@ -20,16 +20,16 @@ class OneShotPull : Pull<S> {
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = all_ones();
       if (!call.failed()) {
         UNROLL for (u32 first = 0; first < S::kPacks; first += kBatch) {
-          const auto sums = this->template gather<kBatch>([&](u32 b) { return tile.position(first + b); },
+          const auto sums = this->template gather<kBatch>(call, [&](u32 b) { return tile.position(first + b); },
                                                           [&](u32 b) { return tile.holds(first + b); });
           UNROLL for (u32 b = 0; b < kBatch; ++b) packs[first + b] = sums[b];
         }
       }
       // Before the last row's stores, which the release would have to wait for.
-      if (tile.is_last()) this->signal(call, this->kDoneReading);
+      if (tile.is_last()) Meeting<S>::signal(call, kDoneReading);
       sink.consume(tile, packs, operands, [] {});
     } while (tile.advance());
-    this->await(call, this->kDoneReading);
+    Meeting<S>::await(call, kDoneReading);
     call.finish();
   }
 };

@@ -6,18 +6,18 @@
 #include <exchange/inbox.cuh>
 #include <tile.cuh>
 
-template <class S>
+template <class S, bool kMulticast = false>
 class OneShotPush {
  public:
   DEVICE explicit OneShotPush(const Params& params) : params_(params) {}
 
   template <class Source, class Sink>
   DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) const {
-    constexpr u32 kWorld = S::kWorld, kBatch = kGatherBatch<S>;
+    constexpr u32 kWorld = S::kWorld;
     auto inputs = source.prefetch(tile);
     auto operands = sink.prefetch(tile);
     Call<S> call(params_);
-    Inbox<S> inbox(call);
+    Inbox<S, kMulticast> inbox(call);
     for (;;) {
       Packs<S> packs = source.load(tile, inputs);
       call.greet(tile.row());
@@ -30,15 +30,23 @@ class OneShotPush {
       if constexpr (S::kPacks == 1 && S::kHidden) ptx::idle_for(kFlightCycles);
 
       Pack* const slots = inbox.slot(tile.span(0) * kWorld);
-      const auto is_foreign = [&](u32 i) { return tile.holds(i / kWorld) && i % kWorld != call.rank(); };
-      UNROLL for (u32 first = 0; first < S::kPacks; first += kBatch) {
-        Array<Pack, kBatch * kWorld> parts;
-        UNROLL for (u32 i = 0; i < kBatch * kWorld; ++i) {
-          parts[i] = is_foreign(first * kWorld + i) ? all_ones() : packs[first + i / kWorld];
+      const auto is_foreign = [&](u32 i) { return tile.holds(i / kWorld) && inbox.is_awaited(i % kWorld); };
+      if constexpr (kWorld <= kHeldRanks) {
+        // Several packs' loads are in flight together.
+        constexpr u32 kBatch = kGatherBatch<S>;
+        UNROLL for (u32 first = 0; first < S::kPacks; first += kBatch) {
+          Array<Pack, kBatch * kWorld> parts;
+          UNROLL for (u32 i = 0; i < kBatch * kWorld; ++i) {
+            parts[i] = is_foreign(first * kWorld + i) ? all_ones() : packs[first + i / kWorld];
+          }
+          inbox.receive(parts, slots + first * kWorld * kWarp, [](u32 i) { return i % kWorld; });
+          UNROLL for (u32 b = 0; b < kBatch; ++b) {
+            packs[first + b] = sum_in_order<typename S::Dtype, kWorld>(&parts[b * kWorld]);
+          }
         }
-        inbox.receive(parts, slots + first * kWorld * kWarp, [](u32 i) { return i % kWorld; });
-        UNROLL for (u32 b = 0; b < kBatch; ++b) {
-          packs[first + b] = sum_in_order<typename S::Dtype, kWorld>(&parts[b * kWorld]);
+      } else {
+        UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+          if (tile.holds(v)) packs[v] = inbox.receive_sum(slots + v * kWorld * kWarp, packs[v]);
         }
       }
       sink.consume(tile, packs, operands, [&] {

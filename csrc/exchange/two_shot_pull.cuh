@@ -3,13 +3,13 @@
 //
 // Inputs are read only in the first pass, so the flags that announce the sums are also the done-reading
 // handshake. A sum may replace its owner's staged input, since nobody else reads that span. The sums
-// themselves stay until the buffer's next use, two calls on (call.cuh). pull.cuh has the rest of the
+// themselves stay until the buffer's next use, two calls on (call.cuh). meeting.cuh has the rest of the
 // argument.
 #pragma once
 
 #include <exchange/pull.cuh>
 
-template <class S>
+template <class S, bool kInSwitch = false>
 class TwoShotPull : Pull<S> {
  public:
   DEVICE explicit TwoShotPull(const Params& params) : Pull<S>(params) {}
@@ -19,15 +19,17 @@ class TwoShotPull : Pull<S> {
     const Params& params = this->params_;
     Call<S> call(params);
     this->share_inputs(call, source, sink, tile);
+    if constexpr (kInSwitch) ptx::fence_aliases();
     if (!call.failed()) add_up_own_spans(call, tile);
-    this->signal(call, this->kDoneReading);
-    this->await(call, this->kDoneReading);
+    Meeting<S>::meet(call, kDoneReading);
+    if constexpr (kInSwitch) ptx::fence_aliases();
 
     u32 span = ptx::thread_index() / kWarp * S::kPacks;
     do {
       Packs<S> packs;
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-        const Pack* sums = this->buffer(call, params.workspaces[(span + v + ptx::block_index()) % S::kWorld]);
+        const u32 owner = (span + v + ptx::block_index()) % S::kWorld;
+        const Pack* sums = this->buffer(call, kInSwitch ? params.own_workspace : call.workspace(owner));
         packs[v] = tile.holds(v) ? all_ones() : Pack{};
         if (tile.holds(v) && !call.failed()) packs[v] = ptx::load_system(sums + tile.position(v));
       }
@@ -44,7 +46,7 @@ class TwoShotPull : Pull<S> {
   // Number a block's spans through all its rows: span s belongs to rank (s + block) mod W. The warps share
   // this rank's evenly, whichever of them will consume the sums.
   DEVICE void add_up_own_spans(const Call<S>& call, const Tile<S>& tile) const {
-    constexpr u32 kWorld = S::kWorld, kBatch = kGatherBatch<S>, kStep = kWarps * kWorld;
+    constexpr u32 kWorld = S::kWorld, kBatch = kInSwitch ? 4 : kGatherBatch<S>, kStep = kWarps * kWorld;
     const Params& params = this->params_;
     const auto row = [](u32 span) {
       return ptx::block_index() / S::kTeam + span / kBlockSpans * Tile<S>::teams();
@@ -62,9 +64,18 @@ class TwoShotPull : Pull<S> {
         const u32 own = span + b * kStep;
         return row(own) < params.rows && tile.exists(row(own), column(own));
       };
-      const auto sums = this->template gather<kBatch>(position, wanted);
-      UNROLL for (u32 b = 0; b < kBatch; ++b) {
-        if (wanted(b)) ptx::store_system(this->own_buffer(call) + position(b), sums[b]);
+      if constexpr (kInSwitch) {
+        Pack* const all = this->buffer(call, params.multicast);
+        Array<Pack, kBatch> sums = {};
+        UNROLL for (u32 b = 0; b < kBatch; ++b) {
+          if (wanted(b)) sums[b] = S::Dtype::sum_in_switch(all + position(b));
+        }
+        UNROLL for (u32 b = 0; b < kBatch; ++b) ptx::multicast_store(all + position(b), sums[b], wanted(b));
+      } else {
+        const auto sums = this->template gather<kBatch>(call, position, wanted);
+        UNROLL for (u32 b = 0; b < kBatch; ++b) {
+          if (wanted(b)) ptx::store_system(this->own_buffer(call) + position(b), sums[b]);
+        }
       }
     }
   }

@@ -39,11 +39,7 @@ class TwoShotPush {
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         if (!tile.holds(v) || is_foreign(v)) continue;
         Pack* const slots = inbox.slot(tile.span(v) - call.rank());
-        Array<Pack, kWorld> parts;
-        UNROLL for (u32 sender = 0; sender < kWorld; ++sender) parts[sender] =
-            is_peer(sender) ? all_ones() : packs[v];
-        inbox.receive(parts, slots, [](u32 sender) { return sender; });
-        packs[v] = inbox.sendable(sum_in_order<typename S::Dtype, kWorld>(parts.item));
+        packs[v] = inbox.sendable(inbox.receive_sum(slots, packs[v]));
         inbox.send_to_all(second_half + tile.span(v), packs[v]);
         inbox.template clear<kWorld>(slots, is_peer);
       }

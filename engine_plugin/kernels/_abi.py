@@ -4,26 +4,32 @@ import struct
 import zlib
 from typing import NamedTuple, Self
 
+import torch
+
 from engine_plugin.kernels._spec import DTYPES
 
-MAX_RANKS = 8
+MAX_RANKS = 72
+LISTED_RANKS = 8  # the workspaces of more must lie at a fixed stride
 MAX_BLOCKS = 2048
 MAX_STRATEGIES = 8
 BLOCK_BITS = 12
 
-CONTROL_BYTES = 8 * MAX_RANKS * (2 + 2 * MAX_BLOCKS)
+
+def control_bytes(world: int) -> int:
+    return 8 * (world + -world % 8) * (2 + 2 * MAX_BLOCKS)
+
 
 # Params, in its four parts.
 ADDRESSES = struct.Struct("<14Q")
 CALL_PARAMS = struct.Struct("<2Q3f3I")
 CHUNK_PARAMS = struct.Struct("<2Q4I")
-CHANNEL_PARAMS = struct.Struct(f"<{3 + 2 * MAX_RANKS}Q2IQ")
+CHANNEL_PARAMS = struct.Struct(f"<{3 + 2 * LISTED_RANKS}Q2I2Q")
 PARAMS_BYTES = ADDRESSES.size + CALL_PARAMS.size + CHUNK_PARAMS.size + CHANNEL_PARAMS.size
 
 STATE = struct.Struct(f"<QI4xQ104xI4x{2 * MAX_STRATEGIES}Q")
-TIMEOUT_OFFSET = 16
+TIMEOUT_OFFSET, ALARM_OFFSET = 16, 24
 
-TIMEOUT, MISMATCH, OVERLAP = 1, 2, 3
+TIMEOUT, MISMATCH, OVERLAP, ELSEWHERE = 1, 2, 3, 4
 
 
 class Status(NamedTuple):
@@ -45,10 +51,11 @@ OPERATIONS = (
     "reduce_scatter",
     "all_to_all",
 )
-EXCHANGES = ("one_shot_push", "two_shot_push", "one_shot_pull", "two_shot_pull")
+EXCHANGES = ("one_shot_push", "two_shot_push", "one_shot_pull", "two_shot_pull", "multicast_push", "switch_reduce", "compressed")
 
 _DTYPE_NAMES = tuple(name.lower() for name in DTYPES.values())
 _FIELD_BITS = (18, 29, 3, 2, 1, 3)  # from the lowest; the kernel puts the epoch in the top eight
+ROW_NUMBERS = (1 << _FIELD_BITS[0]) - 1  # how many the digest can tell apart
 
 
 class Header(NamedTuple):
@@ -63,6 +70,12 @@ class Header(NamedTuple):
     dtype: int  # from 1; 0 is raw bytes
     fused: int
     operation: int
+
+    @classmethod
+    def of(cls, operation: str, exchange: str, dtype: torch.dtype, values: int, facts: object, fused: bool = False) -> Self:
+        number = list(DTYPES).index(dtype) + 1 if dtype in DTYPES else 0
+        size = values if number else values * dtype.itemsize
+        return cls(cls.digest_of(facts), size, EXCHANGES.index(exchange), number, fused, OPERATIONS.index(operation))
 
     @staticmethod
     def digest_of(*facts: object) -> int:

@@ -47,16 +47,22 @@ class Launch:
         self._launch(self._prepared, self._arguments)
 
 
-def buffer_bytes(workspace_bytes: int) -> int:
+def buffer_bytes(workspace_bytes: int, world: int) -> int:
     """After the control block, a workspace holds two push buffers and two pull buffers of this size."""
-    return (workspace_bytes - _abi.CONTROL_BYTES) // (4 * _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT
+    return (workspace_bytes - _abi.control_bytes(world)) // (4 * _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT
+
+
+def _listed(addresses: list[int]) -> list[int]:
+    return [*addresses, *[0] * _abi.LISTED_RANKS][: _abi.LISTED_RANKS]
 
 
 class Channel:
     def __init__(self, runtime: Runtime, driver: Driver, rank: int, timeout_s: float) -> None:
         self.runtime, self._driver, self._rank = runtime, driver, rank
         self.timeout_s = timeout_s
+        self.rank_names: Sequence[int] = range(_abi.MAX_RANKS)  # in errors, if the group is part of a larger one
         self._params = b""
+        self._alarm = 0
         with ExitStack() as owned:
             self._state = driver.allocate(_abi.STATE.size)
             owned.callback(driver.free, self._state)
@@ -67,28 +73,35 @@ class Channel:
             self.restart()
             self._owned = owned.pop_all()
 
-    def attach(self, workspaces: Sequence[int], workspace_bytes: int) -> None:
+    def attach(self, workspaces: Sequence[int], workspace_bytes: int, multicast: int = 0) -> None:
         """Take every rank's workspace, and empty this rank's. No peer may send until that is done."""
         by_rank = list(workspaces)
         rotated = by_rank[self._rank :] + by_rank[: self._rank]
-        unused = [0] * (_abi.MAX_RANKS - len(by_rank))
-        own, size = (rotated[0], buffer_bytes(workspace_bytes)) if by_rank else (0, 0)
-        addresses = self._state, self._device_status, own, *by_rank, *unused, *rotated, *unused
-        self._params = _abi.CHANNEL_PARAMS.pack(*addresses, size, self._rank, self.runtime.dependent_launch)
+        own, size = (rotated[0], buffer_bytes(workspace_bytes, len(by_rank))) if by_rank else (0, 0)
+        addresses = self._state, self._device_status, own, *_listed(by_rank), *_listed(rotated)
+        early = self.runtime.dependent_launch
+        self._params = _abi.CHANNEL_PARAMS.pack(*addresses, size, self._rank, early, multicast)
         if by_rank:
-            self._driver.fill(own, 0, _abi.CONTROL_BYTES)
-            self._driver.fill(own + _abi.CONTROL_BYTES, _EMPTY_WORD, 2 * size)
+            control_bytes = _abi.control_bytes(len(by_rank))
+            self._driver.fill(own, 0, control_bytes)
+            self._driver.fill(own + control_bytes, _EMPTY_WORD, 2 * size)
 
     def restart(self, epoch: int = 0) -> None:
         """Forget every call, count and failure. All ranks must then `attach` again."""
         calls, counts = epoch % 2**31, [0] * (2 * _abi.MAX_STRATEGIES)
         self._driver.write(self._state, _abi.STATE.pack(epoch << _abi.BLOCK_BITS, 0, 0, calls, *counts))
         self.set_timeout(self.timeout_s)
+        self.set_alarm(self._alarm)
         ctypes.memset(self.status, 0, ctypes.sizeof(self.status))
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout_s = seconds
         self._driver.write(self._state + _abi.TIMEOUT_OFFSET, struct.pack("<Q", round(seconds * 1e9)))
+
+    def set_alarm(self, address: int) -> None:
+        """A word of device memory that a failing kernel sets to all ones."""
+        self._alarm = address
+        self._driver.write(self._state + _abi.ALARM_OFFSET, struct.pack("<Q", address))
 
     def prepare(self, spec: KernelSpec, grid: int, header: int, chunk: Sequence[int]) -> Launch:
         """`chunk` is Params from `packs` to `strategy`. It is good for the workspaces attached now."""
@@ -111,11 +124,13 @@ class Channel:
         if not self.status[0]:
             return None
         status = _abi.Status(*self.status)
-        own, peer = f"rank {self._rank}", f"rank {status.peer}"
+        own, peer = f"rank {self.rank_names[self._rank]}", f"rank {self.rank_names[status.peer]}"
         number, ours = f"call {status.epoch + 1}", _abi.Header.decode(status.own_header)
         if status.failure == _abi.TIMEOUT:
             seconds = status.timeout_ns / 1e9
             return CollectiveTimeout(f"tpfuse: {own} waited {seconds:g} s for {peer} in {number} ({ours})")
+        if status.failure == _abi.ELSEWHERE:
+            return CollectiveError(f"tpfuse: {own} heard in {number} that a rank of another island has failed")
         if status.failure == _abi.OVERLAP:
             return CollectiveError(
                 f"tpfuse: on {own}, {number} ({ours}) overlapped another call of the same communicator. "

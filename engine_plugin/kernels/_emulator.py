@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +18,7 @@ from engine_plugin.kernels._abi import PARAMS_BYTES
 from engine_plugin.kernels._runtime import Runtime
 from engine_plugin.kernels._sources import sources
 from engine_plugin.kernels._spec import KernelSpec
+from engine_plugin.memory._host_multicast import multicast_ranges
 
 # A fortified longjmp refuses to change stacks.
 _FLAGS = (
@@ -90,8 +91,17 @@ class EmulatedRuntime(Runtime):
 
     def submit(self, prepared: Any, params: bytes) -> None:
         with self._scheduler_lock:
+            self.set_multicasts(multicast_ranges())
             self.enqueue(0, prepared, params)
             self.scheduler.emulator_run(ctypes.c_uint64(0))
+
+    def set_multicasts(self, ranges: Sequence[tuple[int, int, Sequence[int]]]) -> None:
+        """Each one's start, size and replicas."""
+        wide = ctypes.c_uint64
+        self.scheduler.emulator_forget_multicasts()
+        for start, size, replicas in ranges:
+            addresses = (wide * len(replicas))(*replicas)
+            self.scheduler.emulator_add_multicast(wide(start), wide(size), addresses, len(replicas))
 
     def enqueue(self, stream: int, prepared: Any, params: bytes, delay_ns: int = 0) -> None:
         function, *shape = prepared

@@ -64,6 +64,7 @@ class KernelSpec(NamedTuple):
     exchange: str  # a header in csrc/exchange/
     world: int
     geometry: Geometry
+    codec: str = ""  # of the compressed exchange
 
     @property
     def row_packs(self) -> int:
@@ -80,6 +81,7 @@ class KernelSpec(NamedTuple):
         stages = [
             "" if source.kind == "tensor" else source.kind,
             "local" if self.exchange == "none" else self.exchange,
+            self.codec,
             "norm" if sink.normalizes else "",
             sink.quant,
         ]
@@ -124,6 +126,7 @@ class KernelSpec(NamedTuple):
             "namespace {",
             "struct Spec {",
             *(f"  using {name} = {DTYPES[value or dtype]};" for name, value in types.items()),
+            *([f"  using Codec = {self.codec.title()}Codec;"] if self.codec else []),
             *(f"  static constexpr u32 k{name} = {value};" for name, value in numbers.items()),
             *(f"  static constexpr bool k{name} = {str(value).lower()};" for name, value in switches.items()),
             f"  static constexpr Quant kQuant = Quant::k{quant};",

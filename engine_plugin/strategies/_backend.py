@@ -1,12 +1,15 @@
 """The "backend" strategy: the process group's own collectives, or, in a subclass, an engine's."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from engine_plugin import reference
+from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.memory._groups import subgroup
 
 # Bounds the memory that an exact sum takes: this many values at a time.
 _EXACT_CHUNK = 1 << 25
@@ -15,7 +18,7 @@ _EXACT_CHUNK = 1 << 25
 class Backend:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self.group = group
-        self.world = dist.get_world_size(group)
+        self.world = dist.get_world_size() if group is None else group.size()
         self.capturable = self.world == 1 or "nccl" in dist.get_backend_config(group)
 
     def identity(self) -> object:
@@ -25,9 +28,32 @@ class Backend:
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum, in a tensor of its own. `x` is contiguous."""
         total = x.clone()
-        if self.world > 1:
-            dist.all_reduce(total, group=self.group)
+        self.all_reduce_in_place(total)
         return total
+
+    def all_reduce_in_place(self, x: Tensor) -> None:
+        if self.world > 1:
+            dist.all_reduce(x, group=self.group)
+
+    def all_gather(self, shard: Tensor) -> Tensor:
+        """From a vector of any dtype, a matrix with each rank's in a row."""
+        shards = shard.new_empty((self.world, len(shard)))
+        if len(shard):
+            dist.all_gather(list(shards.view(torch.uint8)), shard.view(torch.uint8), group=self.group)
+        return shards
+
+    def reduce_scatter(self, shards: Tensor) -> Tensor:
+        """From a matrix with a row for each rank, the sum over the ranks of this rank's row."""
+        total = shards.new_empty(shards.shape[1:])
+        if len(total):
+            dist.reduce_scatter(total, list(shards), group=self.group)
+        return total
+
+    def exact_reduce_scatter(self, shards: Tensor) -> Tensor:
+        """The backend only moves the data, which is then added in rank order."""
+        received = torch.empty_like(shards)
+        dist.all_to_all_single(received, shards, group=self.group)
+        return reference.all_reduce(list(received))
 
     def all_reduce_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
@@ -39,14 +65,18 @@ class Backend:
         """What the backend's calls need around a graph capture."""
         return nullcontext()
 
+    @contextmanager
+    def among(self, members: Sequence[int], device: torch.device) -> Iterator["Backend"]:
+        """Collective. A backend for each part of a partition of the ranks; `members` is this rank's part."""
+        with subgroup(Bootstrap(self.group, device), members, device) as part:
+            yield Backend(part.group)
+
     def exact_all_reduce(self, x: Tensor) -> Tensor:
-        """The backend only moves the data. Each rank adds up one shard, in rank order, for all to collect."""
+        """Each rank adds up one shard, for all to collect."""
         total = torch.empty_like(x)
         for start in range(0, x.numel(), _EXACT_CHUNK):
             part = x.view(-1)[start : start + _EXACT_CHUNK]
             shards = torch.nn.functional.pad(part, (0, -len(part) % self.world)).view(self.world, -1)
-            received = torch.empty_like(shards)
-            dist.all_to_all_single(received, shards, group=self.group)
-            dist.all_gather(list(received), reference.all_reduce(list(received)), group=self.group)
-            total.view(-1)[start : start + len(part)] = received.view(-1)[: len(part)]
+            sums = self.all_gather(self.exact_reduce_scatter(shards))
+            total.view(-1)[start : start + len(part)] = sums.view(-1)[: len(part)]
         return total

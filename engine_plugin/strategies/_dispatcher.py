@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -14,13 +14,12 @@ from engine_plugin import reference
 from engine_plugin._formats import Layout
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels._spec import Signature, SinkSpec
-from engine_plugin.memory._registration import GraphRegistry
 from engine_plugin.quant import Quant
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._buffers import Outputs
-from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, LOCAL, STRATEGIES
-from engine_plugin.strategies._kernel_call import KernelCall
+from engine_plugin.strategies._exchanges import BACKEND, COMPRESSED, EXCHANGES, HIERARCHICAL, LOCAL, STRATEGIES
+from engine_plugin.strategies._kernel_call import KernelCall, Registry
 from engine_plugin.strategies._launcher import Launcher
 from engine_plugin.strategies._operation import (
     OUTPUTS,
@@ -38,13 +37,19 @@ _log = logging.getLogger("tpfuse")
 ALL_REDUCE = Request("all_reduce")
 _GENERAL = "general"  # reference.py for the source and the sink, around a plain allreduce
 _REMEMBERED_OPERATIONS = 4096
+# The other modes are "eager", and "symmetric": eager, with an input that the peers can read in place.
+_CAPTURED = ("graph", "registered")
+
+
+class Summer(Protocol):
+    def all_reduce(self, x: Tensor) -> Tensor: ...
 
 
 class _Route(NamedTuple):
     strategy: str
     reason: str = ""  # why it is a fallback
     kernel: KernelCall | None = None  # for an exchange
-    claims: bool = False  # whether it takes a row of the graph table
+    claims: bool = False  # whether the peers read its input in place
     before: KernelCall | None = None  # the source, before the backend
     after: KernelCall | None = None  # the sink, after the backend
 
@@ -53,8 +58,11 @@ class Dispatcher:
     def __init__(self, device: torch.device, backend: Backend, deterministic: bool) -> None:
         self.device, self.backend, self.deterministic = device, backend, deterministic
         self.launcher: Launcher | None = None
-        self.exchanges: tuple[str, ...] = ()  # those that are admitted
-        self.registry: GraphRegistry | None = None  # set while graph inputs are being registered
+        self.admitted: tuple[str, ...] = ()  # strategies, besides the backend
+        self.hierarchy: Summer | None = None
+        self.registry: Registry | None = None  # set while graph inputs are being registered
+        self.symmetric: Registry | None = None  # set once there is symmetric memory
+        self.compression_min_bytes = 0
         # A backend that cannot be captured is gloo, which goes through the host: it is only a last resort.
         self.backend_competes = backend.capturable and not deterministic
         self.methods: dict[str, int] = defaultdict(int)
@@ -68,8 +76,12 @@ class Dispatcher:
         self._loaded: set[Signature] = set()
         self._operations: dict[object, Operation] = {}
 
-    def adopt(self, exchanges: tuple[str, ...], plan: Plan | None) -> None:
-        self.exchanges, self._plan = exchanges, plan
+    @property
+    def exchanges(self) -> tuple[str, ...]:
+        return tuple(name for name in self.admitted if name in EXCHANGES)
+
+    def adopt(self, admitted: tuple[str, ...], plan: Plan | None) -> None:
+        self.admitted, self._plan = admitted, plan
         self._operations.clear()
 
     def load(self, *signatures: Signature) -> None:
@@ -105,14 +117,18 @@ class Dispatcher:
             None if out is None else _buffers.check_out(operation, out, self.device, method.endswith("_norm"))
         )
 
-        mode = "eager"
-        if self._is_capturing() if self.launcher is None else self.launcher.channel.runtime.enter_stream():
-            registers = self.registry is not None and operation.signature.source.kind == "tensor"
-            mode = "registered" if registers else "graph"
+        mode, registry, buffers = "eager", None, given
+        if self.enter_stream() if self.launcher is None else self.launcher.channel.runtime.enter_stream():
+            registry = self.registry if operation.signature.source.kind == "tensor" else None
+            mode = "graph" if registry is None else "registered"
+        if self.symmetric is not None and self._is_symmetric(operation, inputs[0]):
+            mode, registry = "symmetric" if mode == "eager" else "registered", self.symmetric
+            # Whether a rank sums in place is its own affair, and must not decide how the peers read.
+            buffers = given and [None if b is None or _buffers.overlap(b, inputs[0]) else b for b in given]
         route = operation.routes.get((mode, strategy)) or self._route(operation, mode, strategy)
         if route.kernel is not None:
-            results = route.kernel.run(inputs, scalars, given, self.registry if route.claims else None)
-        elif route.strategy == BACKEND:
+            results = route.kernel.run(inputs, scalars, buffers, registry if route.claims else None)
+        elif route.strategy != _GENERAL:
             results = self._through_backend(operation, route, Inputs(*inputs), Scalars(*scalars), given)
         else:
             results = self._in_torch(operation, Inputs(*inputs), Scalars(*scalars), strategy)
@@ -122,14 +138,30 @@ class Dispatcher:
             self.fallbacks[route.reason] += 1
         return results if given is None else _buffers.deliver(results, given)
 
-    def _is_capturing(self) -> bool:
+    def enter_stream(self) -> bool:
+        """Order this call after the earlier ones. Is torch's current stream capturing?"""
+        if self.launcher is not None:
+            return self.launcher.channel.runtime.enter_stream()
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+    def require_backend(self, is_capturing: bool) -> None:
+        if is_capturing and not self.backend.capturable:
+            raise Unsupported("this call needs the backend, and the process group's cannot be captured in a graph")
+
+    def prefers_backend(self, nbytes: int) -> bool:
+        plan = self._plan
+        return self.backend_competes and (plan is None or plan.preferences("plain", "graph", nbytes)[0] == BACKEND)
+
+    def _is_symmetric(self, operation: Operation, x: Tensor) -> bool:
+        assert self.symmetric is not None
+        is_tensor = operation.signature.source.kind == "tensor"
+        return is_tensor and self.symmetric.claim(x.data_ptr(), x.nbytes, True) is not None
 
     def _route(self, operation: Operation, mode: str, forced: str | None) -> _Route:
         signature, obstacle = operation.signature, operation.obstacle
         if forced is not None and forced not in STRATEGIES:
             raise Unsupported(f"strategy {forced!r} is unknown; the strategies are {', '.join(STRATEGIES)}")
-        if forced in EXCHANGES and (obstacle or forced not in self.exchanges):
+        if forced not in (None, BACKEND) and (obstacle or forced not in self.admitted):
             raise Unsupported(
                 f"strategy {forced} cannot serve this call: {obstacle or 'it was not admitted on this group'}"
             )
@@ -137,7 +169,7 @@ class Dispatcher:
             return _Route(_GENERAL, obstacle or "no kernels")
         # The plain kernels are loaded at set-up, wherever an exchange can run.
         if signature.hidden and signature not in self._loaded:
-            if mode != "eager":
+            if mode in _CAPTURED:
                 _log.warning(
                     "tpfuse: a call was captured with no eager call like it before, so it is not fused"
                 )
@@ -154,8 +186,11 @@ class Dispatcher:
 
     def _planned(self, operation: Operation, mode: str, plan: Plan) -> tuple[_Route, str]:
         kind = "fused" if operation.signature.hidden else "plain"
-        usable = (*self.exchanges, BACKEND) if self.backend_competes else self.exchanges
-        for name in [*plan.preferences(kind, mode, operation.nbytes), *self.exchanges]:
+        usable = {*self.admitted, *[BACKEND] * self.backend_competes}
+        if operation.nbytes < self.compression_min_bytes:
+            usable.discard(COMPRESSED)
+        planned = plan.preferences(kind, "registered" if mode == "symmetric" else mode, operation.nbytes)
+        for name in [COMPRESSED, *planned, *self.admitted]:
             with suppress(Unsupported):
                 if name in usable:
                     return self._build(operation, mode, name), "the plan prefers the backend" * (
@@ -164,17 +199,14 @@ class Dispatcher:
         return self._build(operation, mode, BACKEND), "a row does not fit the workspace"
 
     def _build(self, operation: Operation, mode: str, strategy: str) -> _Route:
-        if strategy != BACKEND:
-            claims = mode == "registered" and EXCHANGES[strategy].pulls
+        if strategy in EXCHANGES:
+            claims = mode in ("registered", "symmetric") and EXCHANGES[strategy].pulls
             return _Route(strategy, kernel=self._kernel_call(operation, strategy), claims=claims)
-        if mode != "eager" and not self.backend.capturable:
-            raise Unsupported(
-                "this call needs the backend, and the process group's cannot be captured in a graph"
-            )
+        self.require_backend(mode in _CAPTURED)
         source, sink = _around_backend(operation.signature)
         total = [(0, Layout(tuple(operation.shape), operation.signature.dtype))]
         return _Route(
-            BACKEND,
+            strategy,
             before=source and self._kernel_call(replace(operation, signature=source, layouts=total), LOCAL),
             after=sink and self._kernel_call(replace(operation, signature=sink), LOCAL),
         )
@@ -188,13 +220,16 @@ class Dispatcher:
     def _through_backend(
         self, operation: Operation, route: _Route, inputs: Inputs, scalars: Scalars, given: Outputs | None
     ) -> Outputs:
-        self.backend_traffic.update(calls=1, bytes=operation.nbytes)
         partial = inputs.x if route.before is None else cast(Tensor, route.before.run(inputs, scalars)[0])
         partial = partial.contiguous()
-        if (fused := self._backends_own_norm(operation.signature.sink, partial, inputs, scalars)) is not None:
-            return [None, fused[1], fused[0], None, None]
-        is_exact = self.deterministic and partial.is_floating_point()
-        total = self.backend.exact_all_reduce(partial) if is_exact else self.backend.all_reduce(partial)
+        if route.strategy == HIERARCHICAL:
+            total = cast(Summer, self.hierarchy).all_reduce(partial)
+        else:
+            self.backend_traffic.update(calls=1, bytes=operation.nbytes)
+            if fused := self._backends_own_norm(operation.signature.sink, partial, inputs, scalars):
+                return [None, fused[1], fused[0], None, None]
+            is_exact = self.deterministic and partial.is_floating_point()
+            total = self.backend.exact_all_reduce(partial) if is_exact else self.backend.all_reduce(partial)
         if route.after is None:
             return [total, None, None, None, None]
         return route.after.run(inputs._replace(x=total), scalars, given)

@@ -2,45 +2,48 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Protocol
 
 import torch
-import yaml
 
-from engine_plugin._cache import Cache, key_of
+from engine_plugin._cache import Cache
 from engine_plugin._files import cache_folder
 from engine_plugin._version import __version__
 from engine_plugin.config import Config
-from engine_plugin.errors import CollectiveError, SetupError
-from engine_plugin.kernels._abi import MAX_RANKS
+from engine_plugin.errors import CollectiveError, SetupError, Unsupported
+from engine_plugin.kernels._abi import LISTED_RANKS, MAX_RANKS
 from engine_plugin.kernels._channel import Channel
 from engine_plugin.kernels._runtime import open_runtime
 from engine_plugin.kernels._sources import source_hash
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import open_driver
 from engine_plugin.memory._registration import GraphRegistry
+from engine_plugin.memory._symmetric import SymmetricMemory
 from engine_plugin.memory._topology import Topology, discover
-from engine_plugin.memory._workspace import TRANSPORTS, Workspace
-from engine_plugin.strategies import _tuner
+from engine_plugin.memory._workspace import Workspace, transports_for
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._dispatcher import Dispatcher
-from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES
+from engine_plugin.strategies._exchanges import HIERARCHICAL, SHARD_STRATEGY, usable_exchanges
 from engine_plugin.strategies._graphs import Graphs
+from engine_plugin.strategies._islands import Islands, obstacle_to_hierarchy
 from engine_plugin.strategies._launcher import Launcher
-from engine_plugin.strategies._plan import FORMAT, Plan
+from engine_plugin.strategies._plan import Plan
+from engine_plugin.strategies._planner import Planner, pinned_plan
 from engine_plugin.strategies._selftest import NORM_SIGNATURE, PLAIN_SIGNATURES, SelfTest
-from engine_plugin.strategies._stopwatch import GpuStopwatch
+from engine_plugin.strategies._shards import SHARD_KERNELS, Shards
+from engine_plugin.strategies._symmetric import SymmetricInputs
+from engine_plugin.strategies._tuner import Progress
 
 _log = logging.getLogger("tpfuse")
 
 # The ranks have just voted and nothing is left to compile, so only a dead link takes this long.
 SELF_TEST_TIMEOUT_S = 5.0
-_TUNING_TIMEOUT_S = 60.0
 _GOODBYE_TIMEOUT_S = 2.0
-# Ranks that share a GPU without MPS take turns of milliseconds, and their timings say nothing.
-_SLOWEST_TUNABLE_HANDSHAKE_S = 1e-3
+# A workspace holds flags for each rank, and four buffers with a row from each.
+_LEAST_BYTES_A_RANK = 128 << 10
 
 
 class Companion(Protocol):
@@ -53,18 +56,22 @@ class Companion(Protocol):
 
 
 class Endpoint:
-    def __init__(self, bootstrap: Bootstrap, device: torch.device, config: Config, backend: Backend) -> None:
+    def __init__(self, bootstrap: Bootstrap, device: torch.device, config: Config, backend: Backend, is_island: bool = False) -> None:
         self.bootstrap, self.config = bootstrap, config
         self.dispatcher = Dispatcher(device, backend, config.deterministic)
+        self.dispatcher.compression_min_bytes = config.compression_min_bytes
+        self.shards = Shards(self.dispatcher, bootstrap.size)
         self.graphs = Graphs(self.dispatcher, None)
         self.topology: Topology | None = None
         self.channel: Channel | None = None
         self.workspace: Workspace | None = None
+        self.islands: Islands | None = None
         self.plan: Plan | None = None
         self.plan_origin = ""
         self.refused: dict[str, str] = {}
         self.fallback_reason = ""  # why everything goes to the backend
         self._is_suspended = False
+        self._symmetric: SymmetricInputs | None = None
         self._channels: list[Channel] = []
         self._companions: list[Companion] = []
         self._owned = ExitStack()
@@ -73,6 +80,23 @@ class Endpoint:
         except BaseException:
             self._owned.close()
             raise
+        if self.fallback_reason and bootstrap.rank == 0 and bootstrap.size > 1 and not is_island:
+            _log.warning("tpfuse leaves every allreduce to the backend: %s", self.fallback_reason)
+
+    @property
+    def transport(self) -> str:
+        workspace = self._connected.workspace
+        return "none" if workspace is None else workspace.transport
+
+    @property
+    def peer_channel(self) -> Channel | None:
+        """The one whose calls can fail."""
+        return self._connected.channel
+
+    @property
+    def _connected(self) -> "Endpoint":
+        """The endpoint that has this rank's workspace."""
+        return self if self.islands is None else self.islands.inner
 
     def _set_up(self, device: torch.device) -> None:
         bootstrap, config = self.bootstrap, self.config
@@ -85,13 +109,12 @@ class Endpoint:
         if self.fallback_reason:
             self.plan = None
             self.dispatcher.adopt((), None)
-            if bootstrap.rank == 0 and bootstrap.size > 1:
-                _log.warning("tpfuse leaves every allreduce to the backend: %s", self.fallback_reason)
         else:
-            self._choose_plan()
-            self._start_afresh()
-        if self.channel is not None:
-            self.channel.set_timeout(config.timeout_s)
+            self.plan, self.plan_origin = self._planner().choose(self.plan, self.refused)
+            self.dispatcher.adopt(self.dispatcher.admitted, self.plan)
+            self._connected._start_afresh()
+            self.shards.admit(self.shards.is_admitted)
+        self.set_timeout(config.timeout_s)
         self.dispatcher.methods.clear()
         self.dispatcher.fallbacks.clear()
         for counter in (self.dispatcher.backend_traffic, self.graphs.counts):
@@ -124,7 +147,7 @@ class Endpoint:
         sms = min(config.max_sms or share, topology.sms)
         self.channel = channel
         self.dispatcher.launcher = Launcher(
-            channel, bootstrap.rank, bootstrap.size, sms, topology.arch, config.workspace_bytes
+            channel, bootstrap.rank, bootstrap.size, sms, topology.arch, config.workspace_bytes, config.compression
         )
         return ""
 
@@ -150,53 +173,109 @@ class Endpoint:
     def set_timeout(self, seconds: float) -> None:
         for channel in self._channels:
             channel.set_timeout(seconds)
+        if self.islands is not None:
+            self.islands.inner.set_timeout(seconds)
 
     def _connect(self) -> str:
         """Get as far as admitted strategies. Returns why there are none, if so."""
-        bootstrap, config, dispatcher = self.bootstrap, self.config, self.dispatcher
-        assert self.topology is not None and dispatcher.launcher is not None
-        if not 1 < bootstrap.size <= MAX_RANKS:
+        bootstrap, config, topology = self.bootstrap, self.config, self.topology
+        assert topology is not None
+        if bootstrap.size == 1 or max(map(len, topology.islands)) > MAX_RANKS:
             return f"the kernels take 2 to {MAX_RANKS} ranks, not {bootstrap.size}"
-        if self.topology.kind == "none" or config.transport == "none":
-            return self.topology.reason or "transport is 'none'"
-        bootstrap.step(
-            "checking workspace_bytes", partial(self._require_room, "workspace_bytes", config.workspace_bytes)
-        )
-        if config.plan is not None:
-            self.plan = bootstrap.step(
-                "reading the plan", partial(Plan.from_file, config.plan, bootstrap.size, self.topology.kind)
-            )
-            bootstrap.agree("the plan", {"its hash": self.plan.hash})
+        if config.transport == "none":
+            return topology.reason or "transport is 'none'"
+        if topology.kind == "none" and (obstacle := obstacle_to_hierarchy(topology, config)):
+            return f"{topology.reason}, and {obstacle}"
+        bootstrap.step("checking workspace_bytes", self._check_workspace_bytes)
+        self.plan = pinned_plan(bootstrap, config, topology)
+        return self._connect_islands() if topology.kind == "none" else self._connect_peers()
 
-        def compile_kernels(sms: int) -> SelfTest:
+    def _connect_peers(self) -> str:
+        bootstrap, config, dispatcher, topology = self.bootstrap, self.config, self.dispatcher, self.topology
+        assert topology is not None and dispatcher.launcher is not None
+        launcher, test = dispatcher.launcher, SelfTest(bootstrap.rank, dispatcher)
+        tests: dict[str, Callable[[], None]] = {}
+
+        def compile_kernels(multicast: bool) -> None:
+            names = usable_exchanges(multicast, config.compression != "none", config.deterministic)
+            dispatcher.adopt(names, None)
             dispatcher.load(*PLAIN_SIGNATURES, NORM_SIGNATURE)
-            test = SelfTest(bootstrap.rank, bootstrap.size, sms, dispatcher.device)
-            for exchange in EXCHANGES:
-                test.compile(dispatcher, exchange)
-            return test
+            launcher.load(SHARD_KERNELS)
+            tests.update({name: test.prepare(name) for name in names})
 
-        dispatcher.adopt(tuple(EXCHANGES), None)
         try:
-            test = bootstrap.step("compiling the kernels", partial(compile_kernels, dispatcher.launcher.sms))
+            bootstrap.step("compiling the kernels", partial(compile_kernels, False))
         except SetupError as error:
             dispatcher.launcher = None
             return str(error)
-        if not any(
-            map(self._try_transport, TRANSPORTS if config.transport == "auto" else [config.transport])
-        ):
+        if not any(map(self._try_transport, transports_for(topology) if config.transport == "auto" else [config.transport])):
             return "; ".join(self.refused.values())
-        for exchange in EXCHANGES:
+        assert self.workspace is not None
+        admitted = dispatcher.admitted
+        if topology.multicast and config.multicast:
             try:
-                bootstrap.step(f"the self-test of {exchange}", partial(test.run, dispatcher, exchange))
+                self.workspace.add_multicast()
+                bootstrap.step("compiling the multicast kernels", partial(compile_kernels, True))
+                admitted = dispatcher.admitted
             except SetupError as error:
-                self.refused[exchange] = str(error)
-                self._start_afresh()
-        dispatcher.adopt(tuple(name for name in EXCHANGES if name not in self.refused), None)
-        if not dispatcher.exchanges:
+                self.refused["multicast"] = str(error)
+            dispatcher.adopt(admitted, None)
+            self._start_afresh()
+        dispatcher.adopt(tuple(name for name in admitted if self._passes(name, tests[name])), None)
+        if not dispatcher.admitted:
             self._drop_workspace()
             return "; ".join(self.refused.values())
-        self._open_registry()
+        if SHARD_STRATEGY in dispatcher.admitted:
+            self.shards.admit(True)
+            run = bootstrap.step("compiling the gather and the scatter", partial(test.prepare_shards, self.shards))
+            self.shards.admit(self._passes("all_gather and reduce_scatter", run))
+        # Only what tpfuse allocates can be shared between hosts.
+        if config.register_graph_buffers and topology.hosts == 1:
+            self._open_registry()
         return ""
+
+    def _connect_islands(self) -> str:
+        bootstrap, dispatcher = self.bootstrap, self.dispatcher
+        assert self.topology is not None
+
+        def prepare() -> Callable[[], None]:
+            dispatcher.load(NORM_SIGNATURE)
+            return SelfTest(bootstrap.rank, dispatcher).prepare(HIERARCHICAL)
+
+        def test() -> None:
+            run()
+            islands.inner._handshake()
+
+        with ExitStack() as owned:
+            try:
+                islands = Islands(bootstrap, self.topology, self.config, dispatcher, Endpoint)
+                owned.callback(islands.close)
+                dispatcher.hierarchy = islands.hierarchy
+                dispatcher.adopt((HIERARCHICAL,), None)
+                run = bootstrap.step("compiling the kernels", prepare)
+                bootstrap.step(f"the self-test of {HIERARCHICAL}", test)
+            except SetupError as error:
+                dispatcher.hierarchy = None
+                return f"{self.topology.reason}, and {error}"
+            owned.pop_all()
+        self.islands = islands
+        self.attach(islands)
+        return ""
+
+    def _passes(self, name: str, test: Callable[[], None]) -> bool:
+        try:
+            self.bootstrap.step(f"the self-test of {name}", test)
+        except SetupError as error:
+            self.refused[name] = str(error)
+            self._start_afresh()
+        return name not in self.refused
+
+    def _check_workspace_bytes(self) -> None:
+        assert self.topology is not None
+        ranks = len(self.topology.islands[0])
+        if self.config.workspace_bytes < (least := ranks * _LEAST_BYTES_A_RANK):
+            raise ValueError(f"{ranks} ranks need a workspace_bytes of {least >> 10} KiB or more")
+        self._require_room("workspace_bytes", self.config.workspace_bytes)
 
     def _require_room(self, what: str, wanted: int) -> None:
         if wanted > (free := self.driver.free_bytes()):
@@ -206,6 +285,8 @@ class Endpoint:
 
     def _try_transport(self, transport: str) -> bool:
         try:
+            if transport == "ipc" and self.bootstrap.size > LISTED_RANKS:
+                raise SetupError(f"CUDA IPC cannot map more than {LISTED_RANKS} workspaces as the kernels need")
             self.workspace = Workspace(self.bootstrap, self.driver, self.config.workspace_bytes, transport)
             self._owned.callback(self.workspace.close)
             self._start_afresh()
@@ -242,10 +323,9 @@ class Endpoint:
 
     def _empty_workspace(self) -> None:
         assert self.channel is not None and self.workspace is not None
-        self.bootstrap.step(
-            "emptying the workspace",
-            partial(self.channel.attach, self.workspace.addresses, self.workspace.size),
-        )
+        workspace = self.workspace
+        attach = partial(self.channel.attach, workspace.addresses, workspace.size, workspace.multicast_address)
+        self.bootstrap.step("emptying the workspace", attach)
 
     def _open_registry(self) -> None:
         def open_registry() -> GraphRegistry:
@@ -253,85 +333,42 @@ class Endpoint:
             self._owned.callback(registry.close)
             return registry
 
-        if self.config.register_graph_buffers:
-            try:
-                self.graphs.registry = self.bootstrap.step("allocating the graph table", open_registry)
-            except SetupError as error:
-                self.refused["graph registration"] = str(error)
+        try:
+            self.graphs.registry = self.bootstrap.step("allocating the graph table", open_registry)
+        except SetupError as error:
+            self.refused["graph registration"] = str(error)
 
-    def _choose_plan(self) -> None:
+    def _planner(self) -> Planner:
         assert self.topology is not None
-        dispatcher = self.dispatcher
-        if dispatcher.backend.capturable:
-            # NCCL connects at its first call, which must not fall inside a capture.
-            try:
-                ones = partial(torch.ones, 8, dtype=torch.bfloat16, device=dispatcher.device)
-                message = self.bootstrap.step("making a message", ones)
-                self.bootstrap.step("trying the backend", partial(dispatcher.backend.all_reduce, message))
-            except SetupError as error:
-                self.refused[BACKEND], dispatcher.backend_competes = str(error), False
-        self.plan_origin = "pinned"
-        if self.plan is None and self.config.tune and not self.config.emulate:
-            try:
-                self.plan, self.plan_origin = self._tuned_plan(), "tuned"
-            except SetupError as error:
-                self.refused["tuning"] = str(error)
-        if self.plan is None:
-            self.plan, self.plan_origin = Plan.built_in(self.bootstrap.size, self.topology.kind), "built-in"
-        dispatcher.adopt(dispatcher.exchanges, self.plan)
-
-    def _tuned_plan(self) -> Plan | None:
-        """Rank 0's cached plan for this machine, or a new one."""
-        bootstrap, dispatcher, topology = self.bootstrap, self.dispatcher, self.topology
-        assert topology is not None and dispatcher.launcher is not None and self.workspace is not None
-        options = self.config.model_dump(include={"workspace_bytes", "dependent_launch"})
-        backend = dispatcher.backend.identity() if dispatcher.backend_competes else None
-        facts = (
-            __version__,
-            source_hash(),
-            topology,
-            bootstrap.size,
-            dispatcher.launcher.sms,
-            self.workspace.transport,
+        return Planner(
+            self.bootstrap, self.config, self.topology, self.dispatcher, self.graphs, self.transport, self._cache("plans"),
+            self._connected._handshake, self.set_timeout, self._require_room,
         )
-        name = f"plan-v{FORMAT}-{key_of(*facts, self._contenders(), options, backend)}"
-        cache = self._cache("plans")
-        if (text := bootstrap.gather(cache.read(name) if bootstrap.rank == 0 else None)[0]) is not None:
-            return Plan.from_values(yaml.safe_load(text), bootstrap.size, topology.kind, name)
-        if (
-            min(bootstrap.exchange("timing a handshake", partial(self._handshake, 32)))
-            > _SLOWEST_TUNABLE_HANDSHAKE_S
-        ):
-            return None
-        plan = self.tune()
-        if bootstrap.rank == 0:
-            cache.write(name, plan.to_yaml().encode())
-        return plan
 
-    def _contenders(self) -> dict[str, tuple[str, ...]]:
-        names = self.dispatcher.exchanges + (BACKEND,) * self.dispatcher.backend_competes
-        return {"eager": names, "graph": names, "registered": names if self.graphs.registry else ()}
-
-    def tune(self, thorough: bool = False, progress: _tuner.Progress | None = None) -> Plan:
+    def tune(self, thorough: bool = False, progress: Progress | None = None) -> Plan:
         """Collective. Time the strategies here and now."""
         if self.fallback_reason or self.config.emulate:
             raise SetupError(
                 f"there is nothing to time: {self.fallback_reason or 'the emulator says nothing of speed'}"
             )
-        assert self.topology is not None and self.channel is not None
-        # A rank that ran out of memory halfway would leave the others waiting in the backend.
-        self.bootstrap.step(
-            "tuning", partial(self._require_room, "its scratch memory", _tuner.scratch_bytes(thorough))
-        )
-        timeout_s = self.channel.timeout_s
-        self.channel.set_timeout(_TUNING_TIMEOUT_S)
-        stopwatch = GpuStopwatch(self.dispatcher, self.graphs, rounds=15 if thorough else 5)
-        plan = _tuner.tune(
-            self.bootstrap, stopwatch, self._contenders(), self.topology.kind, thorough, progress
-        )
-        self.bootstrap.step("checking the tuner's calls", self._handshake)
-        self.channel.set_timeout(timeout_s)
-        return plan
+        return self._planner().tune(thorough, progress)
+
+    def symmetric(self) -> SymmetricInputs:
+        if self.workspace is None:
+            why = self.fallback_reason or (self.topology and self.topology.reason)
+            raise Unsupported(f"symmetric memory needs ranks that all reach each other's memory, but {why}")
+        if self._symmetric is None:
+            memory = SymmetricMemory(self.bootstrap, self.driver, self.dispatcher.device, self.transport)
+            self._owned.callback(memory.close)
+            self._symmetric = self.dispatcher.symmetric = SymmetricInputs(memory)
+        return self._symmetric
+
+    def traffic(self) -> dict[str, tuple[int, int]]:
+        """Each admitted strategy's calls and bytes."""
+        if self.islands is not None:
+            return {HIERARCHICAL: self.islands.traffic()}
+        counts = {} if self.channel is None else self.channel.counts()
+        return {name: counts[name] for name in self.dispatcher.admitted}
 
     def _cache(self, name: str) -> Cache:
         return Cache(cache_folder(self.config.cache_dir) / name)

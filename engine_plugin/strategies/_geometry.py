@@ -1,14 +1,15 @@
 """The shapes of block and team that a kernel is compiled for, from few tokens to many.
 
 With few tokens a call is one chain of latencies, which is shortest when each warp has a scheduler to itself:
-so a row is spread thinly over SMs. With many, each thread needs several loads in flight. A pull prefers few
-large blocks, because each block pays for its own system-scope releases.
+so a row is spread thinly over SMs. With many, each thread needs several loads in flight. Where flags guard
+the data, few large blocks are best, because each block pays for its own system-scope releases.
 """
 
 import math
 from typing import NamedTuple
 
 from engine_plugin.kernels._spec import WARP, Geometry, Signature
+from engine_plugin.strategies._exchanges import KERNELS, LOCAL
 
 _LARGEST_CLUSTER = 8
 # Up to this many threads an SM, each can have the registers to hold a pack from all ranks and all experts.
@@ -23,9 +24,10 @@ class Rung(NamedTuple):
 
 def ladder(signature: Signature, exchange: str, has_clusters: bool) -> list[Rung]:
     """A call takes the first rung that is meant for its size and fits. The last takes any size."""
-    pulls, exchanges = exchange.endswith("pull"), exchange != "none"
+    exchanges = exchange != LOCAL
+    meets = exchanges and KERNELS[exchange].meets
     if not signature.hidden:
-        if pulls:
+        if meets:
             return [Rung(_geometry(512, 4, loops=True), math.inf)]
         return [
             Rung(_geometry(128, 1, steward=True), 256),
@@ -42,7 +44,7 @@ def ladder(signature: Signature, exchange: str, has_clusters: bool) -> list[Rung
         return _geometry(warps * WARP, packs, math.ceil(spans / (warps * packs)), **options)
 
     bulk = Rung(cover(1, 4, loops=True), math.inf)
-    if pulls:
+    if meets:
         return [Rung(cover(1, 2, loops=True), 4096), bulk]
     widest = (
         min(_LARGEST_CLUSTER, math.ceil(spans / 2)) if has_clusters or not signature.sink.normalizes else 1

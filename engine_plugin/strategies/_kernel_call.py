@@ -1,14 +1,13 @@
 """One operation's launches, ready but for a call's addresses and scalars. This is the eager hot path."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from engine_plugin.kernels._channel import Launch
 from engine_plugin.kernels._spec import PACK_BYTES
-from engine_plugin.memory._registration import GraphRegistry
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._buffers import Outputs
 from engine_plugin.strategies._operation import Inputs, Operation
@@ -17,6 +16,11 @@ _FIRST_OUTPUT = len(Inputs._fields)
 _NOWHERE = torch.device("meta")
 # What Inductor's generated code allocates with. It skips torch's dispatcher, most of an allocation's cost.
 _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+class Registry(Protocol):
+    def claim(self, address: int, size: int, allowed: bool, /) -> tuple[int, int] | None:
+        """A number for the ranks to compare, and the address of a table row that locates their inputs."""
 
 
 class KernelCall:
@@ -37,7 +41,7 @@ class KernelCall:
         inputs: Sequence[Any],
         scalars: Sequence[float],
         given: Outputs | None = None,
-        registry: GraphRegistry | None = None,
+        registry: Registry | None = None,
     ) -> Outputs:
         """Writes to those `given` buffers that it can. With a registry, peers may read the input itself."""
         x = inputs[0]
@@ -79,7 +83,7 @@ class KernelCall:
     def _empty(self, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, stride, dtype=dtype, device=self._device)
 
-    def _call_padded(self, x: Tensor, scalars: Sequence[float], registry: GraphRegistry | None) -> Outputs:
+    def _call_padded(self, x: Tensor, scalars: Sequence[float], registry: Registry | None) -> Outputs:
         """Kernels move whole packs, so a message with a ragged end is summed in a longer copy."""
         longer = x.new_zeros(x.numel() + -x.nbytes % PACK_BYTES // x.itemsize)
         total = longer[: x.numel()].view(x.shape).copy_(x)

@@ -7,9 +7,9 @@ import torch
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._channel import Channel, Launch, buffer_bytes
-from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, KernelSpec, Signature, SinkSpec
+from engine_plugin.kernels._spec import PACK_BYTES, KernelSpec, Signature, SinkSpec
 from engine_plugin.strategies import _geometry
-from engine_plugin.strategies._exchanges import EXCHANGES, LOCAL
+from engine_plugin.strategies._exchanges import COMPRESSED, KERNELS, LOCAL
 
 # A launch numbers its packs in 32 bits.
 _LARGEST_LOCAL_PACKS = 1 << 30
@@ -17,17 +17,18 @@ _LARGEST_LOCAL_PACKS = 1 << 30
 
 class Launcher:
     def __init__(
-        self, channel: Channel, rank: int, world: int, sms: int, arch: int, workspace_bytes: int
+        self, channel: Channel, rank: int, world: int, sms: int, arch: int, workspace_bytes: int, codec: str = ""
     ) -> None:
-        self.channel, self.sms = channel, sms
-        self._rank, self._world, self._has_clusters = rank, world, arch >= 90
-        self._buffer_packs = buffer_bytes(workspace_bytes) // PACK_BYTES
+        self.channel, self.sms, self.world, self.codec = channel, sms, world, codec
+        self._rank, self._has_clusters = rank, arch >= 90
+        self._buffer_packs = buffer_bytes(workspace_bytes, world) // PACK_BYTES
 
     def _variants(self, signature: Signature, exchange: str) -> list[tuple[KernelSpec, float]]:
         """Each kernel, with the most packs that it is meant for."""
-        world = 1 if exchange == LOCAL else self._world
+        world = 1 if exchange == LOCAL else self.world
+        codec = self.codec if exchange == COMPRESSED else ""
         return [
-            (KernelSpec(signature, exchange, world, geometry), packs_per_sm * self.sms)
+            (KernelSpec(signature, exchange, world, geometry, codec), packs_per_sm * self.sms)
             for geometry, packs_per_sm in _geometry.ladder(signature, exchange, self._has_clusters)
         ]
 
@@ -36,37 +37,34 @@ class Launcher:
         if self.channel.runtime.loads_ahead:
             specs = [spec for kernel in kernels for spec, _ in self._variants(*kernel)]
             # Ranks that share a cache each start on a part of their own.
-            start = len(specs) * self._rank // self._world
+            start = len(specs) * self._rank // self.world
             self.channel.runtime.load(specs[start:] + specs[:start])
 
     def launches(self, signature: Signature, exchange: str, shape: Sequence[int]) -> list[Launch]:
-        """One launch a chunk. Even an empty exchange has one, so that the ranks compare their headers."""
+        """Those of an allreduce whose sum has this shape."""
         values = torch.Size(shape).numel()
         nbytes = values * signature.dtype.itemsize
         packs = -(-nbytes // PACK_BYTES)
         if exchange == LOCAL and not packs:
             return []
         operation = signature.source.kind if signature.source.kind != "tensor" else "all_reduce"
-        fused = signature.sink != SinkSpec()
+        counted_as = _abi.EXCHANGES[0] if exchange == LOCAL else exchange
+        header = _abi.Header.of(operation, counted_as, signature.dtype, values, tuple(shape), signature.sink != SinkSpec())
+        return self.cut(signature, exchange, packs, header, nbytes)
+
+    def cut(self, signature: Signature, exchange: str, packs: int, header: _abi.Header, counted_bytes: int) -> list[Launch]:
+        """One launch a chunk. Even an empty message has one, so that the ranks compare their headers."""
         spec, rows, most_teams = self._pick(
             signature if packs else Signature(signature.dtype), exchange, packs
         )
         chunks = -(-rows // self._rows_that_fit(spec))
-        strategy = 0 if exchange == LOCAL else _abi.EXCHANGES.index(exchange)
         launches = []
         for chunk in range(chunks):
             first, end = rows * chunk // chunks, rows * (chunk + 1) // chunks
-            header = _abi.Header(
-                digest=_abi.Header.digest_of(tuple(shape), spec.geometry, first, end),
-                values=values,
-                exchange=strategy,
-                dtype=list(DTYPES).index(signature.dtype) + 1,
-                fused=fused,
-                operation=_abi.OPERATIONS.index(operation),
-            )
+            digest = _abi.Header.digest_of(header.digest, spec.geometry, first, end)
             grid = min(end - first, most_teams) * spec.geometry.team
-            facts = (packs, 0 if chunk else nbytes, first, end - first, rows, strategy)
-            launches.append(self.channel.prepare(spec, grid, header.encode(), facts))
+            facts = (packs, 0 if chunk else counted_bytes, first, end - first, rows, header.exchange)
+            launches.append(self.channel.prepare(spec, grid, header._replace(digest=digest).encode(), facts))
         return launches
 
     def handshake(self, closing: bool) -> None:
@@ -90,7 +88,7 @@ class Launcher:
     def _rows_that_fit(self, spec: KernelSpec) -> int:
         if spec.exchange == LOCAL:
             return _LARGEST_LOCAL_PACKS // spec.row_packs
-        rows = EXCHANGES[spec.exchange].rows_that_fit(self._buffer_packs, spec.row_packs, self._world)
+        rows = KERNELS[spec.exchange].rows_that_fit(self._buffer_packs, spec.row_packs, self.world)
         if rows < 1:
             raise Unsupported(f"{spec.exchange} cannot fit one row in the workspace; raise workspace_bytes")
         return rows

@@ -12,7 +12,7 @@ import yaml
 
 from engine_plugin._cache import key_of
 from engine_plugin._files import Options, read_yaml, shipped, validated
-from engine_plugin.memory._topology import Kind
+from engine_plugin.memory._topology import Kind, Topology
 from engine_plugin.strategies._exchanges import STRATEGIES
 
 FORMAT = 1
@@ -32,6 +32,11 @@ _PREAMBLE = """\
 # eager: outside a CUDA graph. registered: in a graph whose input the peers read in place.
 # graph: in any other graph.
 """
+
+
+def place_of(topology: Topology) -> str:
+    """What a plan file calls this topology."""
+    return "islands" if len(topology.islands) > 1 and max(map(len, topology.islands)) > 1 else topology.kind
 
 
 def _parse_rules(table: Any) -> Rules:
@@ -66,8 +71,8 @@ class _Modes(Options):
 
 
 class _Entry(Options):
-    ranks: list[int]
-    topologies: list[Kind]
+    ranks: list[int] | Literal["any"]
+    topologies: list[Kind | Literal["islands"]]
     plain: _Modes
     fused: _Modes | None = None
 
@@ -95,7 +100,7 @@ class Plan:
     def from_values(cls, values: Any, world: int, topology: str, origin: object) -> Self:
         """The first of the file's plans that is for this group."""
         for entry in validated(_File, values, origin).plans:
-            if world in entry.ranks and topology in entry.topologies:
+            if (entry.ranks == "any" or world in entry.ranks) and topology in entry.topologies:
                 kinds = {"plain": entry.plain.rules(), "fused": (entry.fused or entry.plain).rules()}
                 return cls(
                     world, topology, {(kind, mode): kinds[kind][mode] for kind, mode in product(KINDS, MODES)}

@@ -22,6 +22,7 @@ _THOROUGH_TOKENS = tuple(sorted({round(2 ** (power / 2)) for power in range(29)}
 _MARGIN = 1.02
 # One-shot only falls further behind as messages grow.
 _HOPELESS = 2.0
+_RIVALS = {"one_shot_push": "two_shot_push", "multicast_push": "two_shot_push", "one_shot_pull": "two_shot_pull"}
 
 
 class Stopwatch(Protocol):
@@ -85,7 +86,7 @@ def _winner(times: Mapping[str, float], last_winner: str | None, untimed: Sequen
 
 def _is_hopeless(candidate: Candidate, times: Mapping[Candidate, float]) -> bool:
     mode, name = candidate
-    rival = times.get((mode, name.replace("one_shot", "two_shot")), math.inf)
+    rival = times.get((mode, _RIVALS.get(name, "")), math.inf)
     return times[candidate] > _HOPELESS * rival
 
 

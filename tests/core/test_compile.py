@@ -9,11 +9,13 @@ from functools import cache
 import pytest
 import torch
 
+from engine_plugin._codecs import CODECS
 from engine_plugin._files import shipped
 from engine_plugin.kernels import _abi, _nvrtc
 from engine_plugin.kernels._spec import KernelSpec, Signature, SinkSpec, SourceSpec
 from engine_plugin.strategies._geometry import ladder
 from engine_plugin.strategies._selftest import NORM_SIGNATURE
+from engine_plugin.strategies._shards import SHARD_KERNELS
 from tests.support.cases import BF16, EXCHANGES, FP16, FP32
 
 QUANTIZED = frozenset({"residual", "quant"})
@@ -59,7 +61,7 @@ def test_every_stage_compiles(arch):
 def instructions(exchange, signature=NORM_SIGNATURE, arch=90):
     spec = KernelSpec(signature, exchange, 4, ladder(signature, exchange, True)[0].geometry)
     text = _nvrtc.compile_kernel(spec.code(), arch, "PTX").decode()
-    return re.findall(r"(?<![\w.%$])(?:ld|st|atom|red|griddepcontrol|cvt)\.[\w.:]+|%globaltimer", text)
+    return re.findall(r"(?<![\w.%$])(?:ld|st|atom|red|griddepcontrol|cvt|multimem|fence)\.[\w.:]+|%globaltimer", text)
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
@@ -97,7 +99,34 @@ def test_waits_have_a_clock_and_nothing_is_read_before_the_dependent_launch_wait
         if name.startswith("ld.") and ".param" not in name
     ]
     # A pull reads its row of the graph table, which only the host writes.
-    assert [name[-2:] for name in early] == ["64"] * (4 if exchange.endswith("pull") else 0)
+    assert [name[-2:] for name in early] == ["64"] * (5 if exchange.endswith("pull") else 0)
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100, 120])
+def test_the_multicast_coded_and_sharded_kernels_compile(arch):
+    kernels = [*SHARD_KERNELS[:3], *zip(SIGNATURES, ["compressed"] * 2, strict=False)]
+    kernels += [(SIGNATURES[arch == 90], "multicast_push"), (SIGNATURES[2], "switch_reduce")] * (arch in (90, 100))
+    for turn, (signature, exchange) in enumerate(kernels, arch // 10):
+        codec = list(CODECS)[turn % len(CODECS)] * (exchange == "compressed")
+        spec = KernelSpec(signature, exchange, (4, 72)[turn % 2], ladder(signature, exchange, arch >= 90)[0].geometry, codec)
+        assert _nvrtc.compile_kernel(spec.code(), arch).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("dtype", "types"), [(BF16, "acc::f32.v4.bf16x2"), (FP16, "acc::f32.v4.f16x2"), (FP32, "v4.f32")])
+def test_the_switch_adds_in_the_messages_dtype_between_alias_fences(dtype, types):
+    found = [name for name in instructions("switch_reduce", Signature(dtype)) if name.startswith(("multimem", "fence.proxy"))]
+    assert [name for name, _ in itertools.groupby(found)] == [
+        "fence.proxy.alias",
+        f"multimem.ld_reduce.relaxed.sys.global.add.{types}",
+        "multimem.st.relaxed.sys.global.v4.f32",
+        "fence.proxy.alias",
+    ]
+
+
+def test_a_multicast_push_has_an_alias_fence_at_each_change_of_address():
+    wanted = ("multimem", "fence.proxy", "ld.relaxed.sys.global.v4", "st.relaxed.sys.global.v4")
+    found = [name.split(".")[0] for name in instructions("multicast_push") if name.startswith(wanted)]
+    assert [name for name, _ in itertools.groupby(found)] == ["fence", "multimem", "ld", "fence", "st"]
 
 
 def test_blackwell_converts_to_fp4_in_hardware():
@@ -110,7 +139,9 @@ def test_python_and_the_kernels_agree_on_the_layouts():
         "sizeof(Params)": _abi.PARAMS_BYTES,
         "__builtin_offsetof(Params, registered)": _abi.ADDRESSES.size,
         "__builtin_offsetof(Params, packs)": _abi.ADDRESSES.size + _abi.CALL_PARAMS.size,
-        "sizeof(Control)": _abi.CONTROL_BYTES,
+        "sizeof(Control<3>)": _abi.control_bytes(3),
+        "sizeof(Control<68>)": _abi.control_bytes(68),
+        "__builtin_offsetof(State, alarm)": _abi.ALARM_OFFSET,
         "__builtin_offsetof(State, timeout_ns)": _abi.TIMEOUT_OFFSET,
         "__builtin_offsetof(State, bytes) + sizeof(State::bytes)": _abi.STATE.size,
         "sizeof(Status)": len(_abi.Status._fields) * torch.int64.itemsize,

@@ -17,100 +17,10 @@ from engine_plugin.strategies._dispatcher import ALL_REDUCE
 from engine_plugin.strategies._operation import Inputs, Request, Scalars
 from engine_plugin.strategies._selftest import NORM, NORM_SIGNATURE
 from tests.support.cases import BF16, EXCHANGES, assert_same_bits
+from tests.support.programs import EPS, HIDDEN, Program, Step, run_program
 from tests.support.simulation import QueueingRuntime, Simulation
 
-HIDDEN, EPS = 1024, 1e-5
-FUSED = NORM_SIGNATURE._replace(hidden=HIDDEN)
-MOE = Request("moe_finalize_norm", NORM.outputs)
 EPOCHS = (0, 254, 2**31 - 4, 2**32 - 4, 2**52 - 4)
-
-
-@dataclass(frozen=True)
-class Step:
-    """Two calls, A to B and B back to A. So each reads what the last wrote, and overwrites what it read."""
-
-    operation: str
-    tokens: int
-    strategies: tuple
-    mode: str = "eager"  # or "staged" or "registered": captured at its first use, and replayed
-    late_rank: int | None = None
-
-
-class Program:
-    """Runs steps on the simulation and on reference.py."""
-
-    def __init__(self, simulation, seed):
-        self.simulation, self.world = simulation, len(simulation.channels)
-        self.generator = torch.Generator().manual_seed(seed)
-        self.weight = self.draw(HIDDEN)
-        self.tensors, self.expected, self.graphs = {}, {}, {}
-
-    def draw(self, *shape):
-        return torch.randn(shape, generator=self.generator).to(BF16)
-
-    def add(self, step):
-        if step.tokens not in self.tensors:
-            # For each rank: A, B and a residual, which keeps the ranks' values apart.
-            values = self.draw(self.world, 3, step.tokens, HIDDEN)
-            index = torch.arange(step.tokens, dtype=torch.int32).flip(0)[:, None].contiguous()
-            self.tensors[step.tokens], self.expected[step.tokens] = (values, index), values.clone()
-        if step.late_rank is not None:
-            self.simulation.delay(step.late_rank % self.world, 200e-6)
-        if step.mode == "eager":
-            self.launch(step)
-        else:
-            if step not in self.graphs:
-                self.load()
-                with self.simulation.capture(step.mode == "registered") as self.graphs[step]:
-                    self.launch(step)
-            for launch in self.graphs[step]:
-                launch()
-        self.predict(step)
-
-    def load(self):
-        for dispatcher in self.simulation.dispatchers:
-            dispatcher.load(Signature(BF16), FUSED, FUSED._replace(source=SourceSpec("moe_finalize", 1)))
-
-    def launch(self, step):
-        values, index = self.tensors[step.tokens]
-        for dispatcher, own in zip(self.simulation.dispatchers, values, strict=True):
-            for source, strategy in enumerate(step.strategies):
-                x, target, residual = own[source], own[1 - source], own[2]
-                if step.operation == "plain":
-                    dispatcher.run(ALL_REDUCE, Inputs(x), Scalars(), {"sum": target}, strategy)
-                    continue
-                request, choices = (MOE, index) if step.operation == "moe" else (NORM, None)
-                inputs = Inputs(x, choices, residual=residual, weight=self.weight)
-                dispatcher.run(
-                    request, inputs, Scalars(eps=EPS), {"norm": target, "residual": residual}, strategy
-                )
-
-    def predict(self, step):
-        values, index = self.expected[step.tokens], self.tensors[step.tokens][1]
-        for source in range(2):
-            parts = list(values[:, source])
-            if step.operation == "moe":
-                parts = [reference.moe_finalize(part, index, None) for part in parts]
-            total = reference.all_reduce(parts)
-            for own in values:
-                if step.operation == "plain":
-                    own[1 - source] = total
-                else:
-                    result = reference.sink(total, own[2], self.weight, EPS)
-                    own[1 - source], own[2] = result.norm, result.residual
-
-    def check(self, seed):
-        assert self.simulation.run(seed) == [None] * self.world
-        for tokens, (values, _) in self.tensors.items():
-            assert_same_bits(values, self.expected[tokens], f"{tokens} tokens")
-
-
-def run_program(world, epoch, steps, seed, **options):
-    with Simulation(world, epoch=epoch, **options) as simulation:
-        program = Program(simulation, seed)
-        for step in steps:
-            program.add(step)
-        program.check(seed)
 
 
 def steps(operations, token_counts):
@@ -162,10 +72,10 @@ FAULTS = {
         "one_shot_push",
     ),
     "one buffer in place of two": ("call.cuh", "(2 * kind + parity())", "(2 * kind)", "one_shot_push"),
-    "a dropped release": ("exchange/pull.cuh", "ptx::store_release(", "ptx::store_system(", "two_shot_pull"),
+    "a dropped release": ("exchange/meeting.cuh", "ptx::store_release(", "ptx::store_system(", "two_shot_pull"),
     "an epoch that a graph freezes": (
-        "exchange/pull.cuh",
-        "call.epoch() + 1",
+        "exchange/meeting.cuh",
+        "call.epoch(calls_on) + 1",
         "call.params().header",
         "two_shot_pull",
     ),
@@ -177,7 +87,7 @@ FAULTS = {
     ),
     "no done-reading handshake": (
         "exchange/one_shot_pull.cuh",
-        "this->await(call, this->kDoneReading);",
+        "Meeting<S>::await(call, kDoneReading);",
         "",
         "one_shot_pull",
     ),

@@ -34,6 +34,11 @@ def communicator(ctx, **options):
     return ctx.cache[key]
 
 
+def pretend(ctx, machine):
+    """The machine that communicators made from now on find themselves on (memory/_pretend.py)."""
+    ctx.monkeypatch.setenv("TPFUSE_PRETEND", machine)
+
+
 def be_late(ctx, microseconds=200):
     if ctx.emulate:
         time.sleep(microseconds / 1e5)
@@ -144,7 +149,7 @@ class Case:
             return NormResult(getattr(comm, self.method)(**source, **options), None, None, None, None)
         return getattr(comm, self.method)(**source, **sink, outputs=self.outputs, **options)
 
-    def expected(self, tokens, world, seed, device):
+    def expected(self, tokens, world, seed, device, add=reference.all_reduce):
         parts = []
         for rank in range(world):
             source, sink = self.arguments(tokens, rank, seed, device)
@@ -153,7 +158,7 @@ class Case:
                 if "x" in source
                 else getattr(reference, self.method.removesuffix("_norm"))(**source)
             )
-        total = reference.all_reduce(parts)
+        total = add(parts)
         return (
             self.only_outputs(reference.sink(total, **sink))
             if sink
@@ -165,9 +170,9 @@ class Case:
         wanted |= {"scale"} if "quant" in wanted else set()
         return NormResult(*(value if name in wanted else None for name, value in result._asdict().items()))
 
-    def check(self, ctx, comm, token_counts, strategies):
+    def check(self, ctx, comm, token_counts, strategies, add=reference.all_reduce):
         for seed, tokens in enumerate(token_counts):
-            expected = self.expected(tokens, ctx.world, seed, ctx.device)
+            expected = self.expected(tokens, ctx.world, seed, ctx.device, add)
             source, sink = self.arguments(tokens, ctx.rank, seed, ctx.device)
             for turn, strategy in enumerate(strategies):
                 if (seed + turn) % ctx.world == ctx.rank:

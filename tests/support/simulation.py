@@ -19,6 +19,7 @@ from engine_plugin.memory._host_driver import HostDriver
 from engine_plugin.strategies._dispatcher import Dispatcher
 from engine_plugin.strategies._exchanges import EXCHANGES
 from engine_plugin.strategies._launcher import Launcher
+from engine_plugin.strategies._shards import Shards
 
 _streams = itertools.count(1)
 
@@ -60,28 +61,35 @@ class Table:
 
 class Simulation:
     def __init__(
-        self, world, *, epoch=0, sms=2, workspace_bytes=1 << 20, timeout_s=1.0, runtime=QueueingRuntime
+        self, world, *, epoch=0, sms=2, workspace_bytes=1 << 20, timeout_s=1.0, runtime=QueueingRuntime, codec="int8"
     ):
         self._resources, driver = ExitStack(), HostDriver()
         self._table = Table(world)
-        workspaces = [driver.allocate(workspace_bytes) for _ in range(world)]
-        self.channels, self.dispatchers = [], []
+        block = driver.allocate(world * workspace_bytes)
+        self._resources.callback(driver.free, block)
+        workspaces = range(block, block + world * workspace_bytes, workspace_bytes)
+        reserved = workspace_bytes + -workspace_bytes % driver.granularity()
+        multicast = driver.reserve(reserved)
+        self._resources.callback(driver.unreserve, multicast, reserved)
+        self._multicasts = [(multicast, workspace_bytes, workspaces)]
+        self.channels, self.dispatchers, self.shards = [], [], []
         for rank, workspace in enumerate(workspaces):
-            self._resources.callback(driver.free, workspace)
             channel = Channel(runtime(), driver, rank, timeout_s)
             self._resources.callback(channel.close)
             self._resources.callback(
                 channel.runtime.scheduler.emulator_forget, ctypes.c_uint64(channel.runtime.stream)
             )
             channel.restart(epoch)
-            channel.attach(workspaces, workspace_bytes)
+            channel.attach(workspaces, workspace_bytes, multicast)
             channel.runtime.own(workspace, workspace_bytes)
             channel.runtime.own(channel._state, 4096)
             dispatcher = Dispatcher(torch.device("cpu"), types.SimpleNamespace(capturable=False), False)
-            dispatcher.launcher = Launcher(channel, rank, world, sms, 90, workspace_bytes)
+            dispatcher.launcher = Launcher(channel, rank, world, sms, 90, workspace_bytes, codec)
             dispatcher.adopt(tuple(EXCHANGES), None)
             self.channels.append(channel)
             self.dispatchers.append(dispatcher)
+            self.shards.append(Shards(dispatcher, world))
+            self.shards[-1].admit(True)
 
     def __enter__(self):
         return self
@@ -107,5 +115,6 @@ class Simulation:
 
     def run(self, seed):
         """Returns each rank's failure, or None."""
+        self.channels[0].runtime.set_multicasts(self._multicasts)
         self.channels[0].runtime.scheduler.emulator_run(ctypes.c_uint64(seed + 1))
         return [channel.failure() for channel in self.channels]

@@ -1,0 +1,54 @@
+// All-gather of any bytes. No word can be set aside to mark an empty slot, so the shards go to the peers' pull
+// buffers, and one meeting guards them (meeting.cuh). A rank may write there before it has heard from that
+// peer in this call, because all ranks have ended the call that last used this buffer (call.cuh).
+#pragma once
+
+#include <exchange/meeting.cuh>
+#include <exchange/shards.cuh>
+
+template <class S>
+class GatherRaw {
+ public:
+  DEVICE explicit GatherRaw(const Params& params) : params_(params) {}
+
+  template <class Source, class Sink>
+  DEVICE void run(const Source& source, Sink&, const Tile<S>& first) const {
+    Call<S> call(params_);
+    call.greet(first.row());
+    call.check_in(first.row());
+    Tile<S> sent = first, received = first;
+    do {
+      const Packs<S> packs = source.prefetch(sent);
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+        if (!sent.holds(v)) continue;
+        for (u32 step = 1; step < S::kWorld; ++step) {
+          Pack* const to = slot(call, call.rotated_workspace(step), sent.span(v), call.rank());
+          ptx::store_system(to, packs[v], !call.failed());
+        }
+        params_.sum_out[Shards<S>(params_, sent, v).offset(call.rank())] = packs[v];
+      }
+    } while (sent.advance());
+    Meeting<S>::signal(call, kInputReady);
+    Meeting<S>::template await<true>(call, kInputReady);
+    do {
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+        if (!received.holds(v)) continue;
+        const Shards<S> shards(params_, received, v);
+        for (u32 sender = 0; sender < S::kWorld; ++sender) {
+          if (sender == call.rank()) continue;
+          const Pack* const from = slot(call, params_.own_workspace, received.span(v), sender);
+          params_.sum_out[shards.offset(sender)] = call.failed() ? all_ones() : ptx::load_system(from);
+        }
+      }
+    } while (received.advance());
+    call.finish();
+  }
+
+ private:
+  static DEVICE Pack* slot(const Call<S>& call, char* workspace, u32 span, u32 sender) {
+    Pack* const buffer = reinterpret_cast<Pack*>(workspace + call.buffer_offset(1));
+    return buffer + (span * S::kWorld + sender) * kWarp + ptx::thread_index() % kWarp;
+  }
+
+  const Params& params_;
+};

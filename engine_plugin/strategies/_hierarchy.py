@@ -1,0 +1,59 @@
+"""Allreduce over several islands of peer memory: scatter inside each, the backend between them, gather inside."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from engine_plugin.kernels._spec import PACK_BYTES
+from engine_plugin.strategies import _buffers
+from engine_plugin.strategies._backend import Backend
+from engine_plugin.strategies._launcher import Launcher
+from engine_plugin.strategies._shards import GATHER, SCATTER, ShardKernel
+
+_REMEMBERED_SIZES = 1024
+
+
+class Hierarchy:
+    """With L ranks an island, a rank gives the backend 1/L of the message, and 16 bytes.
+
+    Those bytes are an alarm. They stay zero until a kernel fails and makes them NaN, which the backend's sum
+    then carries to every island. So no island takes a failed one's leavings for a result.
+
+    Args:
+        launcher: Of this rank's island.
+        between: Joins the ranks that have the same place in their islands.
+    """
+
+    def __init__(self, launcher: Launcher, between: Backend, device: torch.device, shard_bytes: int) -> None:
+        self.launcher, self.between = launcher, between
+        with torch.inference_mode(False):
+            self._buffer = torch.zeros(PACK_BYTES + shard_bytes, dtype=torch.uint8, device=device)
+        self._chunk_bytes = shard_bytes * launcher.world
+        self._kernels = lru_cache(_REMEMBERED_SIZES)(self._make_kernels)
+        launcher.channel.set_alarm(self._buffer.data_ptr())
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """`x` is contiguous, and of a dtype that the kernels take."""
+        self.launcher.channel.runtime.enter_stream()
+        ragged = -x.nbytes % (PACK_BYTES * self.launcher.world) // x.itemsize
+        whole = _buffers.packed(pad(x.view(-1), (0, ragged)) if ragged else x)
+        total = torch.empty_like(whole)
+        alarm = self._buffer.data_ptr()
+        for start in range(0, max(whole.nbytes, 1), self._chunk_bytes):
+            shard_bytes = min(whole.nbytes - start, self._chunk_bytes) // self.launcher.world
+            scatter, gather = self._kernels(x.dtype, x.shape, shard_bytes, start == 0)
+            scatter.run(whole.data_ptr() + start, alarm + PACK_BYTES)
+            self.between.all_reduce_in_place(self._buffer[: PACK_BYTES + shard_bytes].view(x.dtype))
+            gather.run(alarm + PACK_BYTES, total.data_ptr() + start, alarm)
+        return total[: x.numel()].view(x.shape) if ragged else total
+
+    def _make_kernels(
+        self, dtype: torch.dtype, shape: torch.Size, shard_bytes: int, is_first: bool
+    ) -> tuple[ShardKernel, ShardKernel]:
+        packs, counted_bytes = shard_bytes // PACK_BYTES, shape.numel() * dtype.itemsize * is_first
+        return (
+            ShardKernel(self.launcher, SCATTER, dtype, 1, packs, shape, counted_bytes),
+            ShardKernel(self.launcher, GATHER, dtype, 1, packs, shape, 0),
+        )

@@ -1,0 +1,169 @@
+"""Serving all-gather and reduce-scatter, in which each rank has one shard of a whole."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_plugin.errors import Unsupported
+from engine_plugin.kernels import _abi
+from engine_plugin.kernels._channel import Launch
+from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, Signature
+from engine_plugin.strategies import _buffers
+from engine_plugin.strategies._dispatcher import Dispatcher
+from engine_plugin.strategies._exchanges import BACKEND, SHARD_STRATEGY
+from engine_plugin.strategies._launcher import Launcher
+from engine_plugin.strategies._operation import Inputs, Scalars, require
+
+GATHER, SCATTER = "all_gather", "reduce_scatter"
+
+# A gather does no arithmetic, so one dtype's kernels serve all.
+_MOVED = Signature(torch.float32)
+SHARD_KERNELS = (
+    (_MOVED, "gather_push"),
+    (_MOVED, "gather_raw"),
+    *((Signature(dtype), "scatter_push") for dtype in DTYPES),
+)
+
+_X, _ALARM, _OUT = 0, Inputs._fields.index("choices"), len(Inputs._fields)
+_NO_SCALARS = Scalars()
+_LARGEST_SHARD_PACKS = 1 << 31
+_REMEMBERED_ROUTES = 4096
+
+
+def result_shape(method: str, x: Tensor, dim: int, world: int, device: torch.device) -> tuple[int, ...]:
+    """Raises a TypeError or ValueError that names the argument."""
+    require("x", x, device, None)
+    if not isinstance(dim, int):
+        raise TypeError(f"dim must be an int, not {type(dim).__name__}")
+    if not -x.dim() <= dim < x.dim():
+        raise ValueError(f"dim is {dim}, but x has shape {list(x.shape)}")
+    shape = list(x.shape)
+    if method == SCATTER and shape[dim] % world:
+        raise ValueError(f"x has shape {shape}, whose dimension {dim} does not divide among {world} ranks")
+    shape[dim] = shape[dim] * world if method == GATHER else shape[dim] // world
+    return tuple(shape)
+
+
+class ShardKernel:
+    """The launches that move shards of `runs` runs, each of `run_packs` (csrc/exchange/shards.cuh)."""
+
+    def __init__(
+        self, launcher: Launcher, method: str, dtype: torch.dtype, runs: int, run_packs: int, shape: Sequence[int], counted_bytes: int
+    ) -> None:
+        """The ranks compare `shape`."""
+        is_float = dtype in DTYPES
+        gather = (_MOVED, "gather_push" if is_float else "gather_raw")
+        signature, exchange = gather if method == GATHER else (Signature(dtype), "scatter_push")
+        header = _abi.Header.of(method, SHARD_STRATEGY, dtype, math.prod(shape), (dtype, tuple(shape), runs))
+        self._run_packs = run_packs
+        self._launches: list[Launch] = launcher.cut(signature, exchange, runs * run_packs, header, counted_bytes)
+
+    def run(self, x: int, out: int, alarm: int = 0) -> None:
+        """Takes addresses. A gather fails if the word at `alarm` is set."""
+        for launch in self._launches:
+            addresses = launch.addresses
+            addresses[_X], addresses[_OUT], addresses[_ALARM] = x, out, alarm
+            launch.start(_NO_SCALARS, self._run_packs, (0, 0), None)
+
+
+class _Route(NamedTuple):
+    shape: tuple[int, ...]  # of the result
+    runs: int  # in a shard
+    run_values: int
+    kernel: ShardKernel | None = None
+    is_ragged: bool = False  # a run is not whole packs, so the shards are first lined up and padded
+    reason: str = ""  # why it is a fallback
+
+
+class Shards:
+    def __init__(self, dispatcher: Dispatcher, world: int) -> None:
+        self._dispatcher, self._world = dispatcher, world
+        self.is_admitted = False
+        self._routes: dict[object, _Route] = {}
+
+    def admit(self, is_admitted: bool) -> None:
+        """Call it again when the plan or the workspace has changed."""
+        self.is_admitted = is_admitted
+        self._routes.clear()
+
+    def run(self, method: str, x: Tensor, dim: int, strategy: str | None) -> Tensor:
+        dispatcher, route = self._dispatcher, self.route(method, x, dim, strategy)
+        is_capturing = dispatcher.enter_stream()
+        if route.kernel is not None and not route.is_ragged:
+            x, result = _buffers.packed(x), x.new_empty(route.shape)
+            route.kernel.run(x.data_ptr(), result.data_ptr())
+        else:
+            if route.kernel is None:
+                dispatcher.require_backend(is_capturing)
+            result = self._line_up(method, x.detach(), route)
+        dispatcher.methods[method] += 1
+        if route.reason:
+            dispatcher.fallbacks[route.reason] += 1
+        return result
+
+    def route(self, method: str, x: Tensor, dim: int, strategy: str | None) -> _Route:
+        try:
+            return self._routes[method, x.shape, x.dtype, x.device, dim, strategy]
+        except (KeyError, AttributeError, TypeError):
+            route = self._new_route(method, x, dim, strategy)
+        if len(self._routes) >= _REMEMBERED_ROUTES:
+            self._routes.clear()
+        self._routes[method, x.shape, x.dtype, x.device, dim, strategy] = route
+        return route
+
+    def _new_route(self, method: str, x: Tensor, dim: int, forced: str | None) -> _Route:
+        dispatcher = self._dispatcher
+        shape = result_shape(method, x, dim, self._world, dispatcher.device)
+        shard = x.shape if method == GATHER else shape
+        route = _Route(shape, math.prod(shard[:dim]), math.prod(shard[dim:]))
+        shard_bytes = math.prod(shard) * x.itemsize
+        obstacle = ""
+        if not self.is_admitted:
+            obstacle = "no peer memory"
+        elif method == SCATTER and x.dtype not in DTYPES:
+            obstacle = f"no kernel takes {x.dtype}"
+        elif shard_bytes > _LARGEST_SHARD_PACKS * PACK_BYTES:
+            obstacle = "a shard is over 32 GiB"
+        if forced not in (None, SHARD_STRATEGY, BACKEND):
+            raise Unsupported(f"strategy {forced!r} cannot serve {method}; {SHARD_STRATEGY} and {BACKEND} can")
+        if forced == SHARD_STRATEGY and obstacle:
+            raise Unsupported(f"strategy {forced} cannot serve this call: {obstacle}")
+        if forced == BACKEND:
+            return route
+        if obstacle:
+            return route._replace(reason=obstacle)
+        # Either is one half of an allreduce of the whole, which is what the plan has timed.
+        if not forced and dispatcher.prefers_backend(shard_bytes * self._world):
+            return route._replace(reason="the plan prefers the backend")
+        assert dispatcher.launcher is not None
+        is_ragged = route.run_values * x.itemsize % PACK_BYTES != 0
+        runs, run_bytes = (1, shard_bytes) if is_ragged else (route.runs, route.run_values * x.itemsize)
+        kernel = ShardKernel(
+            dispatcher.launcher, method, x.dtype, runs, -(-run_bytes // PACK_BYTES), (*x.shape[:dim], 1, *x.shape[dim:]), x.nbytes
+        )
+        return route._replace(kernel=kernel, is_ragged=is_ragged)
+
+    def _line_up(self, method: str, x: Tensor, route: _Route) -> Tensor:
+        """Through a matrix with one shard a row."""
+        world, runs, run_values = self._world, route.runs, route.run_values
+        if method == GATHER:
+            shards = self._exchange(method, x.reshape(-1), route).unflatten(1, (runs, run_values))
+            return shards.transpose(0, 1).reshape(route.shape).contiguous()
+        shards = x.reshape(runs, world, run_values).transpose(0, 1).flatten(1)
+        return self._exchange(method, shards, route).view(route.shape)
+
+    def _exchange(self, method: str, x: Tensor, route: _Route) -> Tensor:
+        dispatcher, values = self._dispatcher, x.shape[-1]
+        if route.kernel is None:
+            dispatcher.backend_traffic.update(calls=1, bytes=x.nbytes)
+            backend, is_exact = dispatcher.backend, dispatcher.deterministic and x.is_floating_point()
+            scatter = backend.exact_reduce_scatter if is_exact else backend.reduce_scatter
+            return (backend.all_gather if method == GATHER else scatter)(x.contiguous())
+        padded = x.new_zeros((*x.shape[:-1], values + -values % (PACK_BYTES // x.itemsize)))
+        padded[..., :values] = x
+        result = padded.new_empty((self._world, len(padded)) if method == GATHER else padded.shape[1:])
+        route.kernel.run(padded.data_ptr(), result.data_ptr())
+        return result[..., :values]
