@@ -11,7 +11,8 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from engine_plugin.memory._driver import Allocation, DeviceFacts, Driver, DriverError, Link
-from engine_plugin.memory._links import nvml_links
+from engine_plugin.memory._links import nvml_fabric, nvml_links
+from engine_plugin.memory._pretend import pretence
 
 _BOUNCE_BYTES = 1 << 20
 _IPC_HANDLE_BYTES = 64
@@ -29,7 +30,7 @@ class CudaDriver(Driver):
     def __init__(self, index: int) -> None:
         check(cuda.cuInit(0))
         device = check(cuda.cuDeviceGet(index))
-        self.facts = _facts(device)
+        self.facts = pretence().claimed(_facts(device))
         # Never released: torch, and the kernels that we load, use it for as long as the process lives.
         self.context = check(cuda.cuDevicePrimaryCtxRetain(device))
 
@@ -197,10 +198,19 @@ def _facts(device: Any) -> DeviceFacts:
         key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(cuda.cuDeviceGetAttribute(key, device)))
 
+    def claims(name: str) -> bool:
+        try:
+            return bool(attribute(name))
+        except DriverError:  # The driver is older than the attribute.
+            return False
+
+    gpu_uuid = f"GPU-{uuid.UUID(bytes=check(cuda.cuDeviceGetUuid(device)).bytes)}"
     return DeviceFacts(
-        uuid=f"GPU-{uuid.UUID(bytes=check(cuda.cuDeviceGetUuid(device)).bytes)}",
+        uuid=gpu_uuid,
         name=check(cuda.cuDeviceGetName(256, device)).partition(b"\0")[0].decode(),
         arch=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         sms=attribute("MULTIPROCESSOR_COUNT"),
         driver_version=int(check(cuda.cuDriverGetVersion())),
+        fabric=nvml_fabric(gpu_uuid),
+        multicast=claims("MULTICAST_SUPPORTED"),
     )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import pynvml
 import torch
 
 Link = Literal["nvlink", "pcie", "none"]
@@ -15,12 +16,33 @@ class DriverError(RuntimeError):
 
 
 @dataclass(frozen=True)
+class FabricInfo:
+    """NVML's account of a GPU's registration with the NVLink fabric."""
+
+    state: int
+    status: int  # means something only once the state is "completed"
+    cluster_uuid: str  # 32 hexadecimal digits
+    clique_id: int
+
+    @property
+    def domain(self) -> str | None:
+        """Equal for GPUs that reach each other over NVLink, on whichever hosts they are."""
+        registered = (
+            self.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and self.status == pynvml.NVML_SUCCESS
+        )
+        # A host whose switches lead nowhere else registers too, with a UUID of zeros.
+        return f"{self.cluster_uuid}/{self.clique_id}" if registered and int(self.cluster_uuid, 16) else None
+
+
+@dataclass(frozen=True)
 class DeviceFacts:
     uuid: str  # as nvidia-smi prints it
     name: str
     arch: int  # 90 for sm_90
     sms: int
     driver_version: int  # the newest CUDA that the driver serves: 13000 for 13.0
+    fabric: FabricInfo | None = None
+    multicast: bool = False
 
 
 @dataclass(frozen=True)

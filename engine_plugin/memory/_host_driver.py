@@ -17,6 +17,7 @@ from typing import Literal
 import numpy
 
 from engine_plugin.memory._driver import Allocation, DeviceFacts, Driver, DriverError, Link
+from engine_plugin.memory._pretend import pretence
 
 _CAPACITY = 16 << 30
 _GRANULARITY = 2 << 20
@@ -143,7 +144,8 @@ def _require_accessible(address: int, size: int) -> None:
 class HostDriver(Driver):
     def __init__(self) -> None:
         uuid = f"GPU-emulated-{os.getpid()}"
-        self.facts = DeviceFacts(uuid=uuid, name="emulated GPU", arch=90, sms=4, driver_version=0)
+        facts = DeviceFacts(uuid=uuid, name="emulated GPU", arch=90, sms=4, driver_version=0)
+        self.facts = pretence().claimed(facts)
 
     def close(self) -> None:
         """It holds nothing of its own."""

@@ -1,14 +1,16 @@
 """How GPUs are joined, from NVML. It is asked by UUID: its indices ignore CUDA_VISIBLE_DEVICES."""
 
+import ctypes
 from collections.abc import Sequence
 
 import pynvml
 
-from engine_plugin.memory._driver import Link
+from engine_plugin.memory._driver import FabricInfo, Link
 
 # Where NVML is missing, or a container hides the other GPU, assume the slower link.
 # Mapping the workspace and the self-test then show whether there is one at all.
 _UNKNOWN: Link = "pcie"
+_CLUSTER_UUID_BYTES = 16
 
 
 def nvml_links(own: str, others: Sequence[str]) -> list[Link]:
@@ -20,6 +22,26 @@ def nvml_links(own: str, others: Sequence[str]) -> list[Link]:
         return [_link(own, other) for other in others]
     finally:
         pynvml.nvmlShutdown()
+
+
+def nvml_fabric(uuid: str) -> FabricInfo | None:
+    """None where NVML, the driver or the GPU knows of no fabric."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            return _fabric(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+
+
+def _fabric(gpu: object) -> FabricInfo:
+    info = pynvml.c_nvmlGpuFabricInfoV_t()
+    pynvml.nvmlDeviceGetGpuFabricInfoV(gpu, ctypes.byref(info))
+    # Some releases of pynvml declare the UUID as text, which would end at its first zero byte.
+    cluster = bytes(info)[type(info).clusterUuid.offset :][:_CLUSTER_UUID_BYTES]
+    return FabricInfo(info.state, info.status, cluster.hex(), info.cliqueId)
 
 
 def _link(own: str, other: str) -> Link:

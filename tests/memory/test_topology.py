@@ -1,5 +1,6 @@
 """Topology from a pretend machine of eight GPUs, and from the one that the tests run on."""
 
+import ctypes
 import dataclasses
 import functools
 import socket
@@ -12,11 +13,20 @@ import torch
 from engine_plugin.memory import _topology
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import DeviceFacts
-from engine_plugin.memory._links import nvml_links
+from engine_plugin.memory._links import nvml_fabric, nvml_links
+from engine_plugin.memory._pretend import VARIABLE, pretence
 from engine_plugin.memory._topology import Topology, discover
 from tests.memory.rig import rig
 
 UUIDS = [f"GPU-{letter * 8}" for letter in "abcdefgh"]
+# State, status, cluster UUID and clique. A UUID may hold zero bytes, and bytes that are not text.
+RACK = (pynvml.NVML_GPU_FABRIC_STATE_COMPLETED, pynvml.NVML_SUCCESS, b"\0\xff" * 8, 7)
+OTHER_CLIQUE = (*RACK[:3], 8)
+OTHER_RACK = (*RACK[:2], b"\0\xfe" * 8, 7)
+LONE_HOST = (*RACK[:2], bytes(16), 0)
+STARTING = (pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS, *RACK[1:])
+FAILED = (RACK[0], pynvml.NVML_ERROR_UNKNOWN, *RACK[2:])
+DOMAIN = "00ff" * 8 + "/7"
 
 
 @dataclasses.dataclass
@@ -28,6 +38,8 @@ class Machine:
     pcie_island: int = 8
     nvml: str = "whole"  # or "missing", or "own GPU", as in a container that was given one
     hosts: tuple = ()
+    fabrics: tuple = ()  # by rank
+    multicast: bool = False
     changed: dict = dataclasses.field(default_factory=dict)  # facts of the last rank's GPU
 
 
@@ -51,7 +63,16 @@ def discover_on(ctx, machine):
         joined = first // island == second // island
         return pynvml.NVML_P2P_STATUS_OK if joined else pynvml.NVML_P2P_STATUS_NOT_SUPPORTED
 
+    def fabric_info(gpu, reference):
+        if not machine.fabrics:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        info = reference._obj
+        assert info.version & 0xFFFFFF == ctypes.sizeof(info)
+        info.state, info.status, cluster, info.cliqueId = machine.fabrics[ctx.rank]
+        ctypes.memmove(ctypes.addressof(info) + type(info).clusterUuid.offset, cluster, 16)
+
     patch = ctx.monkeypatch
+    patch.setattr(pynvml, "nvmlDeviceGetGpuFabricInfoV", fabric_info)
     patch.setattr(pynvml, "nvmlInit", start)
     patch.setattr(pynvml, "nvmlShutdown", lambda: None)
     patch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", by_uuid)
@@ -60,13 +81,26 @@ def discover_on(ctx, machine):
     patch.setattr(socket, "gethostname", lambda: f"container-{ctx.rank}")
     if machine.hosts:
         patch.setattr(_topology, "host_identity", lambda: machine.hosts[ctx.rank])
-    facts = DeviceFacts(UUIDS[own], "H100", 90, 132, 13000)
+    facts = DeviceFacts(UUIDS[own], "H100", 90, 132, 13000, nvml_fabric(UUIDS[own]), machine.multicast)
     if ctx.rank == ctx.world - 1:
         facts = dataclasses.replace(facts, **machine.changed)
     driver = SimpleNamespace(facts=facts, links=functools.partial(nvml_links, facts.uuid))
     return discover(Bootstrap(ctx.group, ctx.device), driver)
 
 
+def two_hosts(*fabrics, **more):
+    return Machine((0, 1, 2, 3), hosts=("a", "a", "b", "b"), fabrics=fabrics, **more)
+
+
+def apart(domains=""):
+    reason = "the ranks are on 2 hosts (ranks 0, 1; ranks 2, 3)"
+    reason += (
+        domains and f", and their NVLink domains differ: {DOMAIN} on ranks 0, 1 and {domains} on ranks 2, 3"
+    )
+    return {"kind": "none", "reason": reason, "hosts": 2, "islands": ((0, 1), (2, 3))}
+
+
+MNNVL = {"kind": "mnnvl", "hosts": 2, "fabric": True}
 MACHINES = {
     "nvlink": (Machine((0, 1, 2, 3)), {}),
     "one rank": (Machine((5,)), {}),
@@ -77,19 +111,42 @@ MACHINES = {
     "visible 7,6": (Machine((7, 6), nvlink_island=2, pcie_island=2), {}),
     "no peer access": (
         Machine((0, 1, 4), nvlink_island=4, pcie_island=4),
-        {"kind": "none", "reason": "no peer access from rank 0 (GPU-aaaaaaaa) to rank 2 (GPU-eeeeeeee)"},
+        {
+            "kind": "none",
+            "reason": "no peer access from rank 0 (GPU-aaaaaaaa) to rank 2 (GPU-eeeeeeee)",
+            "islands": ((0, 1), (2,)),
+        },
     ),
     "shared": (Machine((0, 0, 0, 1)), {"kind": "shared", "ranks_per_gpu": 3}),
-    "two hosts": (
-        Machine((0, 1, 0, 1), hosts=("a", "a", "b", "b")),
-        {"kind": "none", "reason": "the ranks are on 2 hosts (ranks 0, 1; ranks 2, 3)"},
+    "two hosts": (Machine((0, 1, 0, 1), hosts=("a", "a", "b", "b")), apart()),
+    "ranks dealt round the hosts": (
+        Machine((0, 1, 2, 3), hosts=("a", "b", "a", "b")),
+        apart()
+        | {"reason": "the ranks are on 2 hosts (ranks 0, 2; ranks 1, 3)", "islands": ((0, 2), (1, 3))},
     ),
+    "islands inside a host": (
+        two_hosts(nvlink_island=3, pcie_island=3),
+        apart() | {"islands": ((0, 1), (2,), (3,))},
+    ),
+    "one rack": (two_hosts(*[RACK] * 4), MNNVL),
+    "one rack, multicast": (two_hosts(*[RACK] * 4, multicast=True), MNNVL | {"multicast": True}),
+    "one tray, one GPU a container": (
+        Machine((0, 1), nvml="own GPU", fabrics=(RACK, RACK)),
+        {"fabric": True},
+    ),
+    "two cliques": (two_hosts(RACK, RACK, OTHER_CLIQUE, OTHER_CLIQUE), apart(DOMAIN[:-1] + "8")),
+    "two racks": (two_hosts(RACK, RACK, OTHER_RACK, OTHER_RACK), apart("00fe" * 8 + "/7")),
+    "two hosts with switches of their own": (two_hosts(*[LONE_HOST] * 4), apart()),
+    "a host that has not joined the fabric": (two_hosts(RACK, RACK, STARTING, FAILED), apart("none")),
+    "multicast on all but one": (Machine((0, 1), multicast=True, changed={"multicast": False}), {}),
+    "multicast on a shared GPU": (Machine((0, 0), multicast=True), {"kind": "shared", "ranks_per_gpu": 2}),
     "mixed models": (
         Machine((0, 1), changed={"name": "A100", "arch": 80}),
         {
             "kind": "none",
             "reason": "the GPU models differ: H100 (sm_90) on rank 0 and A100 (sm_80) on rank 1",
             "arch": 80,
+            "islands": ((0,), (1,)),
         },
     ),
     "fewer SMs": (Machine((0, 1), changed={"sms": 114}), {"sms": 114}),
@@ -100,12 +157,14 @@ MACHINES = {
 
 @pytest.mark.parametrize(("machine", "differences"), MACHINES.values(), ids=MACHINES)
 def test_every_rank_finds_the_same_topology(ranks, machine, differences):
-    expected = dataclasses.replace(Topology("nvlink", "", "H100", 90, 132, 13000, 1), **differences)
     world = len(machine.gpus)
+    usual = Topology("nvlink", "", "H100", 90, 132, 13000, 1, (tuple(range(world)),), 1, False, False)
+    expected = dataclasses.replace(usual, **differences)
     assert ranks.run(world, discover_on, machine) == [expected] * world
 
 
-def discover_here(ctx):
+def discover_here(ctx, pretend=""):
+    ctx.monkeypatch.setenv(VARIABLE, pretend)
     with rig(ctx) as (bootstrap, driver):
         return discover(bootstrap, driver)
 
@@ -114,9 +173,33 @@ def test_the_topology_of_this_machine(ranks):
     first, second = ranks.run(2, discover_here)
     assert first == second
     if not torch.cuda.is_available():
-        assert first == Topology("nvlink", "", "emulated GPU", 90, 4, 0, 1)
+        assert first == Topology("nvlink", "", "emulated GPU", 90, 4, 0, 1, ((0, 1),), 1, False, False)
     elif torch.cuda.device_count() == 1:
         assert (first.kind, first.ranks_per_gpu) == ("shared", 2)
+
+
+@pytest.mark.parametrize(
+    ("pretend", "members", "hosts", "islands"),
+    [
+        ("ranks_per_host=2", (0, 1, 2), 2, ((0, 1), (2,))),
+        ("ranks_per_host=2", (1, 2), 2, ((0,), (1,))),
+        ("ranks_per_host=2", (2, 3), 1, ((0, 1),)),
+        ("ranks_per_host=2,fabric", (0, 1, 2, 3), 2, ((0, 1, 2, 3),)),
+        ("ranks_per_host=1, fabric, hosts_per_domain=2", (0, 1, 2, 3), 4, ((0, 1), (2, 3))),
+    ],
+)
+def test_a_process_keeps_its_pretend_host_in_any_group(ranks, pretend, members, hosts, islands):
+    [topology] = set(ranks.run(len(members), discover_here, pretend, members=members))
+    assert (topology.hosts, topology.islands) == (hosts, islands)
+    if torch.cuda.device_count() == 1:
+        assert topology.ranks_per_gpu == len(members)
+
+
+@pytest.mark.parametrize("text", ["ranks_per_host=0", "racks=2", "fabric=perhaps"])
+def test_a_bad_pretence_is_named(monkeypatch, text):
+    monkeypatch.setenv(VARIABLE, text)
+    with pytest.raises(ValueError, match=f"{VARIABLE}: {text.partition('=')[0]}: "):
+        pretence()
 
 
 def ask_nvml_for_this_gpu(ctx):
