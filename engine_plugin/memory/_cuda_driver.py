@@ -10,13 +10,16 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from engine_plugin.memory._driver import Allocation, DeviceFacts, Driver, DriverError, Link
+from engine_plugin.memory._driver import Allocation, DeviceFacts, Driver, DriverError, Link, Sharing
 from engine_plugin.memory._links import nvml_fabric, nvml_links
 from engine_plugin.memory._pretend import pretence
 
 _BOUNCE_BYTES = 1 << 20
 _IPC_HANDLE_BYTES = 64
+_FABRIC_HANDLE_BYTES = 64
 _FILE_DESCRIPTOR = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_FABRIC = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
+_HANDLE_TYPES = {"fd": _FILE_DESCRIPTOR, "fabric": _FABRIC}
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -29,19 +32,16 @@ def check(result: tuple[Any, ...]) -> Any:
 class CudaDriver(Driver):
     def __init__(self, index: int) -> None:
         check(cuda.cuInit(0))
-        device = check(cuda.cuDeviceGet(index))
+        device = self._device = check(cuda.cuDeviceGet(index))
         self.facts = pretence().claimed(_facts(device))
         # Never released: torch, and the kernels that we load, use it for as long as the process lives.
         self.context = check(cuda.cuDevicePrimaryCtxRetain(device))
 
-        self._chunk_properties = cuda.CUmemAllocationProp()
-        self._chunk_properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        self._chunk_properties.requestedHandleTypes = _FILE_DESCRIPTOR
+        self._chunk_properties = _chunk_properties(device, "fd")
+        self._fabric_chunk_properties = _chunk_properties(device, "fabric")
         self._access = cuda.CUmemAccessDesc()
         self._access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        for location in (self._chunk_properties.location, self._access.location):
-            location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            location.id = int(device)
+        _locate(self._access.location, device)
 
         # Copies go through pinned memory on a stream of their own, so the copy engines do them.
         # A memset would need a free SM, and a pageable copy may wait for other work.
@@ -158,12 +158,15 @@ class CudaDriver(Driver):
     def close_ipc(self, address: int) -> None:
         self._call(cuda.cuIpcCloseMemHandle, address)
 
-    def granularity(self) -> int:
-        minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        return int(self._call(cuda.cuMemGetAllocationGranularity, self._chunk_properties, minimum))
+    def _properties(self, sharing: Sharing) -> Any:
+        return self._fabric_chunk_properties if sharing == "fabric" else self._chunk_properties
 
-    def create(self, size: int) -> int:
-        return int(self._call(cuda.cuMemCreate, size, self._chunk_properties, 0))
+    def granularity(self, sharing: Sharing = "fd") -> int:
+        minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        return int(self._call(cuda.cuMemGetAllocationGranularity, self._properties(sharing), minimum))
+
+    def create(self, size: int, sharing: Sharing = "fd") -> int:
+        return int(self._call(cuda.cuMemCreate, size, self._properties(sharing), 0))
 
     def retain(self, address: int) -> int:
         return int(self._call(cuda.cuMemRetainAllocationHandle, address))
@@ -177,8 +180,16 @@ class CudaDriver(Driver):
     def import_fd(self, fd: int) -> int:
         return int(self._call(cuda.cuMemImportFromShareableHandle, fd, _FILE_DESCRIPTOR))
 
-    def reserve(self, size: int) -> int:
-        return int(self._call(cuda.cuMemAddressReserve, size, self.granularity(), 0, 0))
+    def export_fabric(self, handle: int) -> bytes:
+        exported = self._call(cuda.cuMemExportToShareableHandle, handle, _FABRIC, 0)
+        return ctypes.string_at(exported.getPtr(), _FABRIC_HANDLE_BYTES)
+
+    def import_fabric(self, fabric_handle: bytes) -> int:
+        # A descriptor goes by value, but a fabric handle by address: the bindings pass that of the bytes.
+        return int(self._call(cuda.cuMemImportFromShareableHandle, fabric_handle, _FABRIC))
+
+    def reserve(self, size: int, alignment: int | None = None) -> int:
+        return int(self._call(cuda.cuMemAddressReserve, size, alignment or self.granularity(), 0, 0))
 
     def unreserve(self, address: int, size: int) -> None:
         self._call(cuda.cuMemAddressFree, address, size)
@@ -191,6 +202,46 @@ class CudaDriver(Driver):
 
     def unmap(self, address: int, size: int) -> None:
         self._call(cuda.cuMemUnmap, address, size)
+
+    def multicast_granularities(self, devices: int, size: int, sharing: Sharing) -> tuple[int, int]:
+        properties, flags = _multicast_properties(devices, size, sharing), cuda.CUmulticastGranularity_flags
+        minimum, recommended = (
+            int(self._call(cuda.cuMulticastGetGranularity, properties, flag))
+            for flag in (flags.CU_MULTICAST_GRANULARITY_MINIMUM, flags.CU_MULTICAST_GRANULARITY_RECOMMENDED)
+        )
+        return minimum, recommended
+
+    def create_multicast(self, devices: int, size: int, sharing: Sharing) -> int:
+        return int(self._call(cuda.cuMulticastCreate, _multicast_properties(devices, size, sharing)))
+
+    def add_device(self, multicast: int) -> None:
+        self._call(cuda.cuMulticastAddDevice, multicast, self._device)
+
+    def bind(self, multicast: int, chunk: int, size: int) -> None:
+        self._call(cuda.cuMulticastBindMem, multicast, 0, chunk, 0, size, 0)
+
+    def unbind(self, multicast: int, size: int) -> None:
+        self._call(cuda.cuMulticastUnbind, multicast, self._device, 0, size)
+
+
+def _locate(location: Any, device: Any) -> None:
+    location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    location.id = int(device)
+
+
+def _chunk_properties(device: Any, sharing: Sharing) -> Any:
+    properties = cuda.CUmemAllocationProp()
+    properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.requestedHandleTypes = _HANDLE_TYPES[sharing]
+    _locate(properties.location, device)
+    return properties
+
+
+def _multicast_properties(devices: int, size: int, sharing: Sharing) -> Any:
+    properties = cuda.CUmulticastObjectProp()
+    properties.numDevices, properties.size = devices, size
+    properties.handleTypes = _HANDLE_TYPES[sharing].value
+    return properties
 
 
 def _facts(device: Any) -> DeviceFacts:

@@ -9,6 +9,7 @@ import pynvml
 import torch
 
 Link = Literal["nvlink", "pcie", "none"]
+Sharing = Literal["fd", "fabric"]  # the one way in which a chunk or a multicast object can be exported
 
 
 class DriverError(RuntimeError):
@@ -118,11 +119,11 @@ class Driver(ABC):
     # Virtual memory management. A physical chunk lives while a handle, descriptor or mapping names it.
 
     @abstractmethod
-    def granularity(self) -> int:
+    def granularity(self, sharing: Sharing = "fd") -> int:
         """What the sizes and addresses of chunks and reservations are multiples of."""
 
     @abstractmethod
-    def create(self, size: int) -> int:
+    def create(self, size: int, sharing: Sharing = "fd") -> int:
         """A handle to a new chunk, not cleared, that can be exported."""
 
     @abstractmethod
@@ -131,7 +132,7 @@ class Driver(ABC):
 
     @abstractmethod
     def release(self, handle: int) -> None:
-        """Give back a handle from `create`, `retain` or `import_fd`."""
+        """Give back a handle that was created, retained or imported."""
 
     @abstractmethod
     def export_fd(self, handle: int) -> int:
@@ -142,7 +143,15 @@ class Driver(ABC):
         """A handle to an exported chunk. The caller still closes `fd`."""
 
     @abstractmethod
-    def reserve(self, size: int) -> int: ...
+    def export_fabric(self, handle: int) -> bytes:
+        """A name for the chunk that is good throughout the NVLink domain. It needs no closing."""
+
+    @abstractmethod
+    def import_fabric(self, fabric_handle: bytes) -> int: ...
+
+    @abstractmethod
+    def reserve(self, size: int, alignment: int | None = None) -> int:
+        """By default the range is aligned to `granularity()`."""
 
     @abstractmethod
     def unreserve(self, address: int, size: int) -> None: ...
@@ -157,6 +166,27 @@ class Driver(ABC):
 
     @abstractmethod
     def unmap(self, address: int, size: int) -> None: ...
+
+    # Multicast. An object is exported, imported, mapped and released as a chunk is.
+
+    @abstractmethod
+    def multicast_granularities(self, devices: int, size: int, sharing: Sharing) -> tuple[int, int]:
+        """The minimum and the recommended one, for objects, their mappings and what is bound to them."""
+
+    @abstractmethod
+    def create_multicast(self, devices: int, size: int, sharing: Sharing) -> int: ...
+
+    @abstractmethod
+    def add_device(self, multicast: int) -> None:
+        """Add this device for good. Until all are added, `bind` and `map` block."""
+
+    @abstractmethod
+    def bind(self, multicast: int, chunk: int, size: int) -> None:
+        """Put the start of a chunk that this device created behind the start of the object."""
+
+    @abstractmethod
+    def unbind(self, multicast: int, size: int) -> None:
+        """`size` is the one that was bound."""
 
 
 def open_driver(device: torch.device, emulate: bool) -> Driver:

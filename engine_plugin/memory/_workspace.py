@@ -1,21 +1,36 @@
 """A block of device memory on every rank, mapped into all of them."""
 
-import os
+import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.memory._descriptors import fetched, serving
-from engine_plugin.memory._driver import Driver, DriverError
+from engine_plugin.memory._driver import Driver, DriverError, Sharing
+from engine_plugin.memory._multicast import Multicast
+from engine_plugin.memory._sharing import explaining_refusals, export_handle, import_handle
+from engine_plugin.memory._topology import Topology
 
 TRANSPORTS = ("vmm", "ipc")
+_ALL_TRANSPORTS = (*TRANSPORTS, "fabric")
 
 _MIB = 1 << 20
 # CUDA IPC shares whole blocks of this size, so a smaller allocation would expose its neighbours.
 _IPC_BLOCK = 2 * _MIB
 
 Value = TypeVar("Value")
+
+
+def transports_for(topology: Topology) -> tuple[str, ...]:
+    """Those that may join all the ranks, in the order to try them."""
+    if topology.kind == "none":
+        return ()
+    return ("fabric",) * topology.fabric + TRANSPORTS * (topology.hosts == 1)
+
+
+def require_transport(transport: str) -> None:
+    if transport not in _ALL_TRANSPORTS:
+        raise ValueError(f"transport: expected one of {', '.join(_ALL_TRANSPORTS)}, got {transport!r}")
 
 
 class Workspace:
@@ -26,44 +41,84 @@ class Workspace:
 
     def __init__(self, bootstrap: Bootstrap, driver: Driver, size: int, transport: str) -> None:
         bootstrap.agree("the workspace", {"size": size, "transport": transport})
-        if transport not in TRANSPORTS:
-            raise ValueError(f"transport: expected one of {', '.join(TRANSPORTS)}, got {transport!r}")
+        require_transport(transport)
         if size <= 0:
             raise ValueError(f"size: a workspace needs at least one byte, got {size}")
         self._bootstrap, self._driver = bootstrap, driver
         self.size, self.transport = size, transport
-        self.can_suspend = transport == "vmm"
+        self.can_suspend = transport != "ipc"
         self.suspended = False
         self.addresses: tuple[int, ...] = ()
+        self._sharing: Sharing = "fabric" if transport == "fabric" else "fd"
+        self._multicast: Multicast | None = None
         self._reservation, self._memory = ExitStack(), ExitStack()
         try:
-            if transport == "vmm":
-                self._step("reserve", self._reserve)
-                self._share_chunks()
-            else:
+            if transport == "ipc":
                 self._share_by_ipc()
+            else:
+                self._reserve()
+                self._share_chunks()
         except BaseException:
             self.close()
             raise
 
+    @property
+    def multicast_address(self) -> int:
+        """Its offset o is offset o of every block, for multimem instructions only. 0 if there is none."""
+        return self._multicast.address if self._multicast else 0
+
+    def add_multicast(self) -> None:
+        """Collective. If it raises, it does so on every rank, and the workspace is as it was."""
+        self._step("prepare for multicast", self._require_bindable)
+        if self._multicast is None:
+            with ExitStack() as undo:
+                multicast = Multicast(self._bootstrap, self._driver, self._stride, self._sharing)
+                undo.callback(multicast.close)
+                multicast.connect(self._own_chunk)
+                undo.pop_all()
+            self._multicast = multicast
+
+    def drop_multicast(self) -> None:
+        """Call it on every rank, once no kernel uses the address. A switch has room for few objects."""
+        multicast, self._multicast = self._multicast, None
+        if multicast:
+            multicast.close()
+
     def close(self) -> None:
         """Local, and safe to repeat. A block lives on until the last peer that maps it has let go."""
         self.addresses = ()
-        with self._reservation:
-            self._memory.close()
+        with self._reservation, self._memory:
+            self.drop_multicast()
 
     def suspend(self) -> None:
         """Collective. Free the memory and keep the addresses. No kernel may be using it."""
         self._step("prepare to suspend", self._require_suspendable)
         self.suspended = True
-        self._step("suspend", self._memory.close)
+        self._step("suspend", self._free_memory)
 
     def resume(self) -> None:
         """Collective. Put new memory at the same addresses. After a failure it can be tried again."""
         self._step("prepare to resume", self._require_suspendable)
         if self.suspended:
             self._share_chunks()
+            if self._multicast:
+                # Graphs hold its address, so the workspace cannot wake without it.
+                with ExitStack() as undo:
+                    undo.push(self._memory)
+                    self._multicast.connect(self._own_chunk)
+                    undo.pop_all()
             self.suspended = False
+
+    def _free_memory(self) -> None:
+        with self._memory:
+            if self._multicast:
+                self._multicast.disconnect()
+
+    def _require_bindable(self) -> None:
+        if not self.addresses or self.suspended:
+            raise RuntimeError(f"the workspace is {'suspended' if self.addresses else 'closed'}")
+        if self.transport == "ipc":
+            raise RuntimeError("memory that is shared by CUDA IPC cannot be bound to a multicast object")
 
     def _require_suspendable(self) -> None:
         if not self.addresses:
@@ -84,16 +139,33 @@ class Workspace:
                 f"the {free / _MIB:,.0f} MiB of free memory on the GPU"
             )
 
-    def _reserve(self) -> None:
+    def _granularity(self) -> int:
+        driver, world = self._driver, self._bootstrap.size
         self._require_room()
-        self._stride = self.size + -self.size % self._driver.granularity()
+        with explaining_refusals(self._sharing):
+            granularity = driver.granularity(self._sharing)
+        if driver.facts.multicast and world > 1:
+            # Blocks must suit a later bind. If the driver will not say how, `add_multicast` reports that.
+            with suppress(DriverError):
+                size = self.size + -self.size % granularity
+                minimum, _ = driver.multicast_granularities(world, size, self._sharing)
+                granularity = math.lcm(granularity, minimum)
+        return granularity
+
+    def _reserve(self) -> None:
+        granularity = math.lcm(*self._bootstrap.exchange(self._name("measure"), self._granularity))
+        self._stride = self.size + -self.size % granularity
         total = self._stride * self._bootstrap.size
-        base = self._driver.reserve(total)
-        self._reservation.callback(self._driver.unreserve, base, total)
-        self.addresses = tuple(range(base, base + total, self._stride))
+
+        def reserve() -> None:
+            base = self._driver.reserve(total, granularity)
+            self._reservation.callback(self._driver.unreserve, base, total)
+            self.addresses = tuple(range(base, base + total, self._stride))
+
+        self._step("reserve", reserve)
 
     def _share_chunks(self) -> None:
-        driver, own_rank = self._driver, self._bootstrap.rank
+        driver, own_rank, sharing = self._driver, self._bootstrap.rank, self._sharing
         handles: dict[int, int] = {}
 
         def keep(rank: int, handle: int) -> None:
@@ -102,18 +174,16 @@ class Workspace:
 
         def allocate() -> None:
             self._require_room()
-            keep(own_rank, driver.create(self._stride))
+            with explaining_refusals(sharing):
+                keep(own_rank, driver.create(self._stride, sharing))
 
         def export() -> bytes:
-            fd = driver.export_fd(handles[own_rank])
-            exported.callback(os.close, fd)
-            return exported.enter_context(serving([fd]))
+            return export_handle(driver, sharing, handles[own_rank], exported)
 
         def import_peers() -> None:
-            for rank, server in enumerate(servers):
+            for rank, ticket in enumerate(tickets):
                 if rank != own_rank:
-                    with fetched(server, [0]) as [fd]:
-                        keep(rank, driver.import_fd(fd))
+                    keep(rank, import_handle(driver, sharing, ticket))
 
         def map_all() -> None:
             for rank, address in enumerate(self.addresses):
@@ -124,10 +194,10 @@ class Workspace:
         with ExitStack() as memory:
             self._step("allocate", allocate)
             with ExitStack() as exported:
-                servers = self._bootstrap.exchange(self._name("export"), export)
+                tickets = self._bootstrap.exchange(self._name("export"), export)
                 self._step("import", import_peers)
             self._step("map", map_all)
-            self._memory = memory.pop_all()
+            self._memory, self._own_chunk = memory.pop_all(), handles[own_rank]
 
     def _share_by_ipc(self) -> None:
         driver = self._driver

@@ -5,28 +5,36 @@ import os
 from collections import Counter
 from contextlib import contextmanager
 
+import pytest
+import torch
+
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import DriverError, open_driver
 from engine_plugin.memory._host_driver import live_resources
+from engine_plugin.memory._pretend import VARIABLE
 
 MIB = 1 << 20
+
+emulator_only = pytest.mark.skipif(torch.cuda.is_available(), reason="needs the emulator's pretend hardware")
 
 # The calls that take a resource, under the call that gives it back.
 _TAKERS = {
     "free": ["allocate"],
     "close_ipc": ["open_ipc"],
-    "release": ["create", "retain", "import_fd"],
+    "release": ["create", "retain", "import_fd", "import_fabric", "create_multicast"],
+    "unbind": ["bind"],
     "unreserve": ["reserve"],
     "unmap": ["map"],
 }
 
 
 @contextmanager
-def rig(ctx):
+def rig(ctx, pretend=""):
     """Gives a bootstrap and a driver, and fails unless all that was taken from the driver went back.
 
     `driver.calls` counts the calls that succeeded.
     """
+    ctx.monkeypatch.setenv(VARIABLE, pretend)
     driver = open_driver(ctx.device, ctx.emulate)
     driver.calls = Counter()
     for name in {"allocation_at", *_TAKERS}.union(*_TAKERS.values()):

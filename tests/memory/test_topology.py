@@ -164,8 +164,7 @@ def test_every_rank_finds_the_same_topology(ranks, machine, differences):
 
 
 def discover_here(ctx, pretend=""):
-    ctx.monkeypatch.setenv(VARIABLE, pretend)
-    with rig(ctx) as (bootstrap, driver):
+    with rig(ctx, pretend) as (bootstrap, driver):
         return discover(bootstrap, driver)
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from engine_plugin.errors import SetupError
-from engine_plugin.memory import _workspace
+from engine_plugin.memory import _sharing
 from engine_plugin.memory._workspace import TRANSPORTS, Workspace
 from tests.memory.rig import MIB, flat, held, refuse, rig
 from tests.support import Ranks
@@ -121,8 +121,8 @@ def test_bad_requests_are_refused_before_anything_is_allocated(ranks, transport)
 
 
 def lose_the_socket(ctx):
-    fetched = _workspace.fetched
-    ctx.monkeypatch.setattr(_workspace, "fetched", lambda address, wanted: fetched(address + b"?", wanted))
+    fetched = _sharing.fetched
+    ctx.monkeypatch.setattr(_sharing, "fetched", lambda address, wanted: fetched(address + b"?", wanted))
     with rig(ctx) as (bootstrap, driver):
         with pytest.raises(SetupError, match=r"import failed on ranks 0, 1: .* another network namespace"):
             Workspace(bootstrap, driver, SIZE, "vmm")
