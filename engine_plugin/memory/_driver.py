@@ -5,13 +5,34 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import pynvml
 import torch
 
 Link = Literal["nvlink", "pcie", "none"]
+Sharing = Literal["fd", "fabric"]  # the one way in which a chunk or a multicast object can be exported
 
 
 class DriverError(RuntimeError):
     """The driver refused a call."""
+
+
+@dataclass(frozen=True)
+class FabricInfo:
+    """NVML's account of a GPU's registration with the NVLink fabric."""
+
+    state: int
+    status: int  # means something only once the state is "completed"
+    cluster_uuid: str  # 32 hexadecimal digits
+    clique_id: int
+
+    @property
+    def domain(self) -> str | None:
+        """Equal for GPUs that reach each other over NVLink, on whichever hosts they are."""
+        registered = (
+            self.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and self.status == pynvml.NVML_SUCCESS
+        )
+        # A host whose switches lead nowhere else registers too, with a UUID of zeros.
+        return f"{self.cluster_uuid}/{self.clique_id}" if registered and int(self.cluster_uuid, 16) else None
 
 
 @dataclass(frozen=True)
@@ -21,6 +42,8 @@ class DeviceFacts:
     arch: int  # 90 for sm_90
     sms: int
     driver_version: int  # the newest CUDA that the driver serves: 13000 for 13.0
+    fabric: FabricInfo | None = None
+    multicast: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,11 +119,11 @@ class Driver(ABC):
     # Virtual memory management. A physical chunk lives while a handle, descriptor or mapping names it.
 
     @abstractmethod
-    def granularity(self) -> int:
+    def granularity(self, sharing: Sharing = "fd") -> int:
         """What the sizes and addresses of chunks and reservations are multiples of."""
 
     @abstractmethod
-    def create(self, size: int) -> int:
+    def create(self, size: int, sharing: Sharing = "fd") -> int:
         """A handle to a new chunk, not cleared, that can be exported."""
 
     @abstractmethod
@@ -109,7 +132,7 @@ class Driver(ABC):
 
     @abstractmethod
     def release(self, handle: int) -> None:
-        """Give back a handle from `create`, `retain` or `import_fd`."""
+        """Give back a handle that was created, retained or imported."""
 
     @abstractmethod
     def export_fd(self, handle: int) -> int:
@@ -120,7 +143,15 @@ class Driver(ABC):
         """A handle to an exported chunk. The caller still closes `fd`."""
 
     @abstractmethod
-    def reserve(self, size: int) -> int: ...
+    def export_fabric(self, handle: int) -> bytes:
+        """A name for the chunk that is good throughout the NVLink domain. It needs no closing."""
+
+    @abstractmethod
+    def import_fabric(self, fabric_handle: bytes) -> int: ...
+
+    @abstractmethod
+    def reserve(self, size: int, alignment: int | None = None) -> int:
+        """By default the range is aligned to `granularity()`."""
 
     @abstractmethod
     def unreserve(self, address: int, size: int) -> None: ...
@@ -135,6 +166,27 @@ class Driver(ABC):
 
     @abstractmethod
     def unmap(self, address: int, size: int) -> None: ...
+
+    # Multicast. An object is exported, imported, mapped and released as a chunk is.
+
+    @abstractmethod
+    def multicast_granularities(self, devices: int, size: int, sharing: Sharing) -> tuple[int, int]:
+        """The minimum and the recommended one, for objects, their mappings and what is bound to them."""
+
+    @abstractmethod
+    def create_multicast(self, devices: int, size: int, sharing: Sharing) -> int: ...
+
+    @abstractmethod
+    def add_device(self, multicast: int) -> None:
+        """Add this device for good. Until all are added, `bind` and `map` block."""
+
+    @abstractmethod
+    def bind(self, multicast: int, chunk: int, size: int) -> None:
+        """Put the start of a chunk that this device created behind the start of the object."""
+
+    @abstractmethod
+    def unbind(self, multicast: int, size: int) -> None:
+        """`size` is the one that was bound."""
 
 
 def open_driver(device: torch.device, emulate: bool) -> Driver:
