@@ -72,7 +72,8 @@ class Call {
     // If another thread has already found a mismatch in this very call, the peers still need to see it too.
     UNROLL for (u32 turn = 0; turn < kTurns; ++turn) {
       u64* slot = &control(greeted(turn) % Control::kSeats).headers[parity()][rank()];
-      ptx::store_system(slot, header(), is_greeter(turn) && row == 0 && (!failed_ || failed_ == failure_mark()));
+      ptx::store_system(slot, header(),
+                        is_greeter(turn) && row == 0 && (!failed_ || failed_ == failure_mark()));
     }
   }
 
@@ -141,10 +142,13 @@ class Call {
   static_assert(kMaxBlocks < 1u << kBlockBits && !(S::kSteward && S::kLoops));
 
   // The first lanes of one warp each trade headers with one peer a turn. The block's last thread counts.
-  static DEVICE u32 greeted(u32 turn = 0) { return ptx::thread_index() - S::kSteward * S::kThreads + turn * kWarp; }
+  static DEVICE u32 greeted(u32 turn = 0) {
+    return ptx::thread_index() - S::kSteward * S::kThreads + turn * kWarp;
+  }
   DEVICE bool is_clerk() const { return keeps_books_ && ptx::thread_index() == kAllThreads - 1; }
   DEVICE bool is_greeter(u32 turn = 0) const {
-    return keeps_books_ && ptx::block_index() == 0 && greeted() < smaller(S::kWorld - turn * kWarp, kWarp) && greeted(turn) != rank();
+    return keeps_books_ && ptx::block_index() == 0 && greeted() < smaller(S::kWorld - turn * kWarp, kWarp) &&
+           greeted(turn) != rank();
   }
 
   DEVICE u32 failure_mark() const { return u32(epoch()) | kCountLimit; }

@@ -57,9 +57,11 @@ class Coded {
     if constexpr (Codec::kScaled) {
       u32 peak = 0;
       UNROLL for (u32 i = 0; i < kValues; ++i) peak = larger(peak, magnitude_bits(values[i]));
-      UNROLL for (u32 lanes = 1; lanes < kLanesAScale; lanes *= 2) peak = larger(peak, ptx::shuffle_xor(peak, lanes));
+      UNROLL for (u32 lanes = 1; lanes < kLanesAScale; lanes *= 2) peak =
+          larger(peak, ptx::shuffle_xor(peak, lanes));
       // An infinity or a NaN leaves no scale for its block, which then arrives as NaN.
-      scale_ = peak >= 0x7f800000u ? ptx::float_of(~0u) : larger(ptx::float_of(peak) / Codec::kLargest, 0x1p-126f);
+      scale_ =
+          peak >= 0x7f800000u ? ptx::float_of(~0u) : larger(ptx::float_of(peak) / Codec::kLargest, 0x1p-126f);
       const float inverse = 1.0f / scale_;
       UNROLL for (u32 i = 0; i < kValues; ++i) values[i] *= inverse;
     }
@@ -81,7 +83,8 @@ class Coded {
     UNROLL for (u32 w = 0; w < kWords; ++w) ptx::store_system(plane<u32>(slot, 4 * w), words_[w]);
     if constexpr (kHasHalf) ptx::store_system(plane<u16>(slot, 4 * kWords), words_[kWords] & 0xffff);
     if constexpr (kHasByte) ptx::store_system(plane<u8>(slot, 4 * kWords + 2), words_[kWords] >> 16);
-    if (Codec::kScaled && lane() % kLanesAScale == 0) ptx::store_system(scale_in<u32>(slot), ptx::bits_of(scale_));
+    if (Codec::kScaled && lane() % kLanesAScale == 0)
+      ptx::store_system(scale_in<u32>(slot), ptx::bits_of(scale_));
   }
 
   DEVICE float operator[](u32 i) const {

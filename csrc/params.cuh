@@ -80,9 +80,9 @@ struct Params {
   Status* status;
   char* own_workspace;
   char* workspaces[kListedRanks];  // by rank
-  char* rotated[kListedRanks];     // by distance from this rank, so that no two ranks start with the same peer
+  char* rotated[kListedRanks];  // by distance from this rank, so that no two ranks start with the same peer
   u32 buffer_bytes;             // a workspace is smaller than 4 GiB
   u32 rank;
   u64 dependent_launch;  // whether the next kernel may start early
-  char* multicast;  // all ranks' workspaces at once, or null
+  char* multicast;       // all ranks' workspaces at once, or null
 };

@@ -131,14 +131,14 @@ DEVICE void store_system(u64* to, u64 value, bool wanted = true) {
 }
 
 // A coded span's planes (codec.cuh).
-#define NARROW_ACCESS(Type, bits)                                                                         \
-  DEVICE u32 load_system(const Type* from) {                                                              \
-    u32 value;                                                                                            \
-    asm volatile("ld.relaxed.sys.global.u" #bits " %0, [%1];" : "=r"(value) : "l"(from) : "memory");      \
-    return value;                                                                                         \
-  }                                                                                                       \
-  DEVICE void store_system(Type* to, u32 value) {                                                         \
-    asm volatile("st.relaxed.sys.global.u" #bits " [%0], %1;" ::"l"(to), "r"(value) : "memory");          \
+#define NARROW_ACCESS(Type, bits)                                                                    \
+  DEVICE u32 load_system(const Type* from) {                                                         \
+    u32 value;                                                                                       \
+    asm volatile("ld.relaxed.sys.global.u" #bits " %0, [%1];" : "=r"(value) : "l"(from) : "memory"); \
+    return value;                                                                                    \
+  }                                                                                                  \
+  DEVICE void store_system(Type* to, u32 value) {                                                    \
+    asm volatile("st.relaxed.sys.global.u" #bits " [%0], %1;" ::"l"(to), "r"(value) : "memory");     \
   }
 NARROW_ACCESS(u8, 8)
 NARROW_ACCESS(u16, 16)
@@ -165,14 +165,14 @@ DEVICE void multicast_store(Pack* to_all, const Pack& pack, bool wanted) {
                : "memory");
 }
 
-#define MULTICAST_SUM(name, type)                                                               \
-  DEVICE Pack name(const Pack* all) {                                                           \
-    Pack sum;                                                                                   \
-    asm volatile("multimem.ld_reduce.relaxed.sys.global.add" type " {%0, %1, %2, %3}, [%4];"    \
-                 : "=r"(sum.word[0]), "=r"(sum.word[1]), "=r"(sum.word[2]), "=r"(sum.word[3])   \
-                 : "l"(all)                                                                     \
-                 : "memory");                                                                   \
-    return sum;                                                                                 \
+#define MULTICAST_SUM(name, type)                                                             \
+  DEVICE Pack name(const Pack* all) {                                                         \
+    Pack sum;                                                                                 \
+    asm volatile("multimem.ld_reduce.relaxed.sys.global.add" type " {%0, %1, %2, %3}, [%4];"  \
+                 : "=r"(sum.word[0]), "=r"(sum.word[1]), "=r"(sum.word[2]), "=r"(sum.word[3]) \
+                 : "l"(all)                                                                   \
+                 : "memory");                                                                 \
+    return sum;                                                                               \
   }
 MULTICAST_SUM(multicast_sum_bf16, ".acc::f32.v4.bf16x2")
 MULTICAST_SUM(multicast_sum_fp16, ".acc::f32.v4.f16x2")

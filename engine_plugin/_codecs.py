@@ -42,7 +42,9 @@ def _as_received(values: Tensor, codec: str) -> Tensor:
     blocks = pad(values, (0, -width % BLOCK)).unflatten(-1, (-1, BLOCK))
     peak = blocks.abs().amax(-1, keepdim=True)
     # torch would multiply by the reciprocal of a plain number.
-    scale = (peak / torch.full_like(peak, largest)).clamp(min=_SMALLEST_SCALE).where(peak.isfinite(), torch.nan)
+    scale = (
+        (peak / torch.full_like(peak, largest)).clamp(min=_SMALLEST_SCALE).where(peak.isfinite(), torch.nan)
+    )
     scaled = blocks * (1 / scale)
     # An integer has no negative zero.
     codes = scaled.to(torch.float8_e4m3fn).float() if codec == "fp8" else scaled.round() + 0.0

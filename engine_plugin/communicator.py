@@ -73,7 +73,9 @@ class Communicator:
             if is_mpi_communicator(group):
                 group = owned.enter_context(process_groups(group, self.device)).group
             bootstrap = Bootstrap(cast(dist.ProcessGroup | None, group), self.device)
-            self._endpoint = Endpoint(bootstrap, self.device, self.config, _backend or Backend(bootstrap.group))
+            self._endpoint = Endpoint(
+                bootstrap, self.device, self.config, _backend or Backend(bootstrap.group)
+            )
             owned.callback(self._endpoint.close)
             self._owned = owned.pop_all()
         self.rank, self.world_size = bootstrap.rank, bootstrap.size
@@ -293,7 +295,9 @@ class Communicator:
         if self._last_stats is not None:
             return self._last_stats
         endpoint, dispatcher = self._endpoint, self._dispatcher
-        traffic = {name: {"calls": calls, "bytes": size} for name, (calls, size) in endpoint.traffic().items()}
+        traffic = {
+            name: {"calls": calls, "bytes": size} for name, (calls, size) in endpoint.traffic().items()
+        }
         return {
             "version": __version__,
             "topology": place_of(endpoint.topology) if endpoint.topology else "none",

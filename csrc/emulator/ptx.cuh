@@ -180,18 +180,22 @@ Pack multicast_sum(const Pack* all, Low low, High high, Word word) {
   const u32 count = emulator::multicast_load(all, replicas, 72);
   for (u32 w = 0; w < 4; ++w) {
     float lows = -0.0f, highs = -0.0f;
-    for (u32 rank = count; rank--;) lows += low(replicas[rank].word[w]), highs += high(replicas[rank].word[w]);
+    for (u32 rank = count; rank--;)
+      lows += low(replicas[rank].word[w]), highs += high(replicas[rank].word[w]);
     sum.word[w] = word(lows, highs);
   }
   return sum;
 }
 
 inline Pack multicast_sum_bf16(const Pack* all) {
-  return multicast_sum(all, [](u32 w) { return float_of(w << 16); }, [](u32 w) { return float_of(w >> 16 << 16); }, to_bf16_pair);
+  return multicast_sum(
+      all, [](u32 w) { return float_of(w << 16); }, [](u32 w) { return float_of(w >> 16 << 16); },
+      to_bf16_pair);
 }
 
 inline Pack multicast_sum_fp16(const Pack* all) {
-  return multicast_sum(all, [](u32 w) { return from_fp16(w); }, [](u32 w) { return from_fp16(w >> 16); }, to_fp16_pair);
+  return multicast_sum(
+      all, [](u32 w) { return from_fp16(w); }, [](u32 w) { return from_fp16(w >> 16); }, to_fp16_pair);
 }
 
 inline Pack multicast_sum_fp32(const Pack* all) {

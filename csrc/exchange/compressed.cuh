@@ -1,9 +1,9 @@
 // Two-shot push of coded spans, for slow links. A span's owner decodes every rank's part, its own too, adds
 // them in rank order and codes the sum; every rank, the owner too, decodes that. So all get the same bits.
 //
-// The buffer's two halves are those of two_shot_push.cuh. Codes can be any bits, so they go to the peers' pull
-// buffers, and a meeting guards each hop (meeting.cuh). A rank may write there before it has heard from that
-// peer in this call, because all ranks have ended the call that last used this buffer (call.cuh).
+// The buffer's two halves are those of two_shot_push.cuh. Codes can be any bits, so they go to the peers'
+// pull buffers, and a meeting guards each hop (meeting.cuh). A rank may write there before it has heard from
+// that peer in this call, because all ranks have ended the call that last used this buffer (call.cuh).
 #pragma once
 
 #include <codec.cuh>

@@ -1,5 +1,5 @@
-// All-gather of bf16, fp16 or fp32: every rank sends its shard to every other. One hop, N(W-1)/W bytes a rank.
-// The buffer and the argument are those of one_shot_push.cuh.
+// All-gather of bf16, fp16 or fp32: every rank sends its shard to every other. One hop, N(W-1)/W bytes a
+// rank. The buffer and the argument are those of one_shot_push.cuh.
 #pragma once
 
 #include <exchange/inbox.cuh>

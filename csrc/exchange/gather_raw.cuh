@@ -1,6 +1,6 @@
-// All-gather of any bytes. No word can be set aside to mark an empty slot, so the shards go to the peers' pull
-// buffers, and one meeting guards them (meeting.cuh). A rank may write there before it has heard from that
-// peer in this call, because all ranks have ended the call that last used this buffer (call.cuh).
+// All-gather of any bytes. No word can be set aside to mark an empty slot, so the shards go to the peers'
+// pull buffers, and one meeting guards them (meeting.cuh). A rank may write there before it has heard from
+// that peer in this call, because all ranks have ended the call that last used this buffer (call.cuh).
 #pragma once
 
 #include <exchange/meeting.cuh>

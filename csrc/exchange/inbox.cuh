@@ -67,7 +67,8 @@ class Inbox {
     });
   }
 
-  // The packs of the ranks from `first` on, where `slots` starts one span for each rank. `own` is this rank's.
+  // The packs of the ranks from `first` on, where `slots` starts one span for each rank. `own` is this
+  // rank's.
   template <u32 kCount>
   DEVICE Array<Pack, kCount> receive_from(u32 first, const Pack* slots, const Pack& own) {
     Array<Pack, kCount> parts;
@@ -84,7 +85,8 @@ class Inbox {
     if constexpr (S::kWorld <= kHeldRanks) {
       return sum_in_order<Dtype, S::kWorld>(receive_from<S::kWorld>(0, slots, own).item);
     } else {
-      return sum_in_turns<Dtype, S::kWorld>([&](u32 first) { return receive_from<kHeldRanks>(first, slots, own); });
+      return sum_in_turns<Dtype, S::kWorld>(
+          [&](u32 first) { return receive_from<kHeldRanks>(first, slots, own); });
     }
   }
 

@@ -20,8 +20,9 @@ class OneShotPull : Pull<S> {
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = all_ones();
       if (!call.failed()) {
         UNROLL for (u32 first = 0; first < S::kPacks; first += kBatch) {
-          const auto sums = this->template gather<kBatch>(call, [&](u32 b) { return tile.position(first + b); },
-                                                          [&](u32 b) { return tile.holds(first + b); });
+          const auto sums = this->template gather<kBatch>(
+              call, [&](u32 b) { return tile.position(first + b); },
+              [&](u32 b) { return tile.holds(first + b); });
           UNROLL for (u32 b = 0; b < kBatch; ++b) packs[first + b] = sums[b];
         }
       }

@@ -54,7 +54,8 @@ class Pull {
     if constexpr (S::kWorld <= kHeldRanks) {
       Array<Pack, kCount * S::kWorld> parts = {};
       UNROLL for (u32 i = 0; i < kCount * S::kWorld; ++i) {
-        if (wanted(i / S::kWorld)) parts[i] = ptx::load_system(inputs_[i % S::kWorld] + position(i / S::kWorld));
+        if (wanted(i / S::kWorld))
+          parts[i] = ptx::load_system(inputs_[i % S::kWorld] + position(i / S::kWorld));
       }
       UNROLL for (u32 i = 0; i < kCount; ++i) {
         sums[i] = sum_in_order<typename S::Dtype, S::kWorld>(&parts[i * S::kWorld]);
@@ -65,7 +66,8 @@ class Pull {
         sums[i] = sum_in_turns<typename S::Dtype, S::kWorld>([&](u32 first) {
           Array<Pack, kHeldRanks> parts = {};
           UNROLL for (u32 part = 0; part < kHeldRanks; ++part) {
-            if (first + part < S::kWorld) parts[part] = ptx::load_system(input(call, first + part) + position(i));
+            if (first + part < S::kWorld)
+              parts[part] = ptx::load_system(input(call, first + part) + position(i));
           }
           return parts;
         });

@@ -50,7 +50,8 @@ class ScatterPush {
       if (first == 0) own = inbox.sendable(parts[0]);
       UNROLL for (u32 i = 0; i < kHeld; ++i) {
         const bool is_foreign = tile.holds(v) && first + i != 0 && first + i < kWorld;
-        inbox.send(peer(first + i), tile.span(v) * kWorld + call.rank(), inbox.sendable(parts[i]), is_foreign);
+        inbox.send(peer(first + i), tile.span(v) * kWorld + call.rank(), inbox.sendable(parts[i]),
+                   is_foreign);
       }
     }
     return own;

@@ -1,6 +1,6 @@
-// Two-shot pull in which the switch adds: a span's owner reads the sum of all ranks' staged spans in one load,
-// and stores it over them in one store. A rank sends and receives about N(1 + 1/W) bytes. The switch adds in
-// an order of its own, so the sum is not exact; it has one owner, so all ranks get the same bits.
+// Two-shot pull in which the switch adds: a span's owner reads the sum of all ranks' staged spans in one
+// load, and stores it over them in one store. A rank sends and receives about N(1 + 1/W) bytes. The switch
+// adds in an order of its own, so the sum is not exact; it has one owner, so all ranks get the same bits.
 //
 // Inputs are always staged, since only the workspace has a multicast address. The meetings order the passes
 // as in two_shot_pull.cuh. The passes go by turns through the unicast and the multicast address, so the chain

@@ -18,7 +18,14 @@ from engine_plugin.quant import Quant
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._buffers import Outputs
-from engine_plugin.strategies._exchanges import BACKEND, COMPRESSED, EXCHANGES, HIERARCHICAL, LOCAL, STRATEGIES
+from engine_plugin.strategies._exchanges import (
+    BACKEND,
+    COMPRESSED,
+    EXCHANGES,
+    HIERARCHICAL,
+    LOCAL,
+    STRATEGIES,
+)
 from engine_plugin.strategies._kernel_call import KernelCall, Registry
 from engine_plugin.strategies._launcher import Launcher
 from engine_plugin.strategies._operation import (
@@ -146,11 +153,15 @@ class Dispatcher:
 
     def require_backend(self, is_capturing: bool) -> None:
         if is_capturing and not self.backend.capturable:
-            raise Unsupported("this call needs the backend, and the process group's cannot be captured in a graph")
+            raise Unsupported(
+                "this call needs the backend, and the process group's cannot be captured in a graph"
+            )
 
     def prefers_backend(self, nbytes: int) -> bool:
         plan = self._plan
-        return self.backend_competes and (plan is None or plan.preferences("plain", "graph", nbytes)[0] == BACKEND)
+        return self.backend_competes and (
+            plan is None or plan.preferences("plain", "graph", nbytes)[0] == BACKEND
+        )
 
     def _is_symmetric(self, operation: Operation, x: Tensor) -> bool:
         assert self.symmetric is not None

@@ -56,7 +56,14 @@ class Companion(Protocol):
 
 
 class Endpoint:
-    def __init__(self, bootstrap: Bootstrap, device: torch.device, config: Config, backend: Backend, is_island: bool = False) -> None:
+    def __init__(
+        self,
+        bootstrap: Bootstrap,
+        device: torch.device,
+        config: Config,
+        backend: Backend,
+        is_island: bool = False,
+    ) -> None:
         self.bootstrap, self.config = bootstrap, config
         self.dispatcher = Dispatcher(device, backend, config.deterministic)
         self.dispatcher.compression_min_bytes = config.compression_min_bytes
@@ -147,7 +154,13 @@ class Endpoint:
         sms = min(config.max_sms or share, topology.sms)
         self.channel = channel
         self.dispatcher.launcher = Launcher(
-            channel, bootstrap.rank, bootstrap.size, sms, topology.arch, config.workspace_bytes, config.compression
+            channel,
+            bootstrap.rank,
+            bootstrap.size,
+            sms,
+            topology.arch,
+            config.workspace_bytes,
+            config.compression,
         )
         return ""
 
@@ -208,7 +221,12 @@ class Endpoint:
         except SetupError as error:
             dispatcher.launcher = None
             return str(error)
-        if not any(map(self._try_transport, transports_for(topology) if config.transport == "auto" else [config.transport])):
+        if not any(
+            map(
+                self._try_transport,
+                transports_for(topology) if config.transport == "auto" else [config.transport],
+            )
+        ):
             return "; ".join(self.refused.values())
         assert self.workspace is not None
         admitted = dispatcher.admitted
@@ -227,7 +245,9 @@ class Endpoint:
             return "; ".join(self.refused.values())
         if SHARD_STRATEGY in dispatcher.admitted:
             self.shards.admit(True)
-            run = bootstrap.step("compiling the gather and the scatter", partial(test.prepare_shards, self.shards))
+            run = bootstrap.step(
+                "compiling the gather and the scatter", partial(test.prepare_shards, self.shards)
+            )
             self.shards.admit(self._passes("all_gather and reduce_scatter", run))
         # Only what tpfuse allocates can be shared between hosts.
         if config.register_graph_buffers and topology.hosts == 1:
@@ -286,7 +306,9 @@ class Endpoint:
     def _try_transport(self, transport: str) -> bool:
         try:
             if transport == "ipc" and self.bootstrap.size > LISTED_RANKS:
-                raise SetupError(f"CUDA IPC cannot map more than {LISTED_RANKS} workspaces as the kernels need")
+                raise SetupError(
+                    f"CUDA IPC cannot map more than {LISTED_RANKS} workspaces as the kernels need"
+                )
             self.workspace = Workspace(self.bootstrap, self.driver, self.config.workspace_bytes, transport)
             self._owned.callback(self.workspace.close)
             self._start_afresh()
@@ -324,7 +346,9 @@ class Endpoint:
     def _empty_workspace(self) -> None:
         assert self.channel is not None and self.workspace is not None
         workspace = self.workspace
-        attach = partial(self.channel.attach, workspace.addresses, workspace.size, workspace.multicast_address)
+        attach = partial(
+            self.channel.attach, workspace.addresses, workspace.size, workspace.multicast_address
+        )
         self.bootstrap.step("emptying the workspace", attach)
 
     def _open_registry(self) -> None:
@@ -341,8 +365,16 @@ class Endpoint:
     def _planner(self) -> Planner:
         assert self.topology is not None
         return Planner(
-            self.bootstrap, self.config, self.topology, self.dispatcher, self.graphs, self.transport, self._cache("plans"),
-            self._connected._handshake, self.set_timeout, self._require_room,
+            self.bootstrap,
+            self.config,
+            self.topology,
+            self.dispatcher,
+            self.graphs,
+            self.transport,
+            self._cache("plans"),
+            self._connected._handshake,
+            self.set_timeout,
+            self._require_room,
         )
 
     def tune(self, thorough: bool = False, progress: Progress | None = None) -> Plan:

@@ -54,7 +54,9 @@ SHARD_EXCHANGES = {
 KERNELS = EXCHANGES | SHARD_EXCHANGES
 
 
-def usable_exchanges(multicast: bool = False, compression: bool = False, only_exact: bool = False) -> tuple[str, ...]:
+def usable_exchanges(
+    multicast: bool = False, compression: bool = False, only_exact: bool = False
+) -> tuple[str, ...]:
     return tuple(
         name
         for name, exchange in EXCHANGES.items()

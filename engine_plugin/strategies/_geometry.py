@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from engine_plugin.kernels._spec import WARP, Geometry, Signature
-from engine_plugin.strategies._exchanges import KERNELS, LOCAL
+from engine_plugin.strategies._exchanges import KERNELS, LOCAL, SHARD_EXCHANGES
 
 _LARGEST_CLUSTER = 8
 # Up to this many threads an SM, each can have the registers to hold a pack from all ranks and all experts.
@@ -28,7 +28,8 @@ def ladder(signature: Signature, exchange: str, has_clusters: bool) -> list[Rung
     meets = exchanges and KERNELS[exchange].meets
     if not signature.hidden:
         if meets:
-            return [Rung(_geometry(512, 4, loops=True), math.inf)]
+            # The smallest workspace holds a row of the narrower kind from each rank.
+            return [Rung(_geometry(256 if exchange in SHARD_EXCHANGES else 512, 4, loops=True), math.inf)]
         return [
             Rung(_geometry(128, 1, steward=True), 256),
             Rung(_geometry(256, 2, steward=True), 1024),

@@ -36,16 +36,29 @@ class Islands:
     """
 
     def __init__(
-        self, bootstrap: Bootstrap, topology: Topology, config: Config, outer: Dispatcher, open_endpoint: Callable[..., "Endpoint"]
+        self,
+        bootstrap: Bootstrap,
+        topology: Topology,
+        config: Config,
+        outer: Dispatcher,
+        open_endpoint: Callable[..., "Endpoint"],
     ) -> None:
         assert outer.launcher is not None
         island = next(island for island in topology.islands if bootstrap.rank in island)
         partners = [other[island.index(bootstrap.rank)] for other in topology.islands]
-        off = {"tune": False, "plan": None, "register_graph_buffers": False, "multicast": False, "compression": "none"}
+        off = {
+            "tune": False,
+            "plan": None,
+            "register_graph_buffers": False,
+            "multicast": False,
+            "compression": "none",
+        }
         config = config.model_copy(update=off | {"max_sms": outer.launcher.sms})
 
         def connect() -> None:
-            self.inner = open_endpoint(Bootstrap(inside, outer.device), outer.device, config, Backend(inside), is_island=True)
+            self.inner = open_endpoint(
+                Bootstrap(inside, outer.device), outer.device, config, Backend(inside), is_island=True
+            )
             owned.callback(self.inner.close)
             if not self.inner.shards.is_admitted:
                 raise SetupError(self.inner.fallback_reason or "; ".join(self.inner.refused.values()))

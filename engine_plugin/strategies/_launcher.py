@@ -17,7 +17,14 @@ _LARGEST_LOCAL_PACKS = 1 << 30
 
 class Launcher:
     def __init__(
-        self, channel: Channel, rank: int, world: int, sms: int, arch: int, workspace_bytes: int, codec: str = ""
+        self,
+        channel: Channel,
+        rank: int,
+        world: int,
+        sms: int,
+        arch: int,
+        workspace_bytes: int,
+        codec: str = "",
     ) -> None:
         self.channel, self.sms, self.world, self.codec = channel, sms, world, codec
         self._rank, self._has_clusters = rank, arch >= 90
@@ -49,10 +56,14 @@ class Launcher:
             return []
         operation = signature.source.kind if signature.source.kind != "tensor" else "all_reduce"
         counted_as = _abi.EXCHANGES[0] if exchange == LOCAL else exchange
-        header = _abi.Header.of(operation, counted_as, signature.dtype, values, tuple(shape), signature.sink != SinkSpec())
+        header = _abi.Header.of(
+            operation, counted_as, signature.dtype, values, tuple(shape), signature.sink != SinkSpec()
+        )
         return self.cut(signature, exchange, packs, header, nbytes)
 
-    def cut(self, signature: Signature, exchange: str, packs: int, header: _abi.Header, counted_bytes: int) -> list[Launch]:
+    def cut(
+        self, signature: Signature, exchange: str, packs: int, header: _abi.Header, counted_bytes: int
+    ) -> list[Launch]:
         """One launch a chunk. Even an empty message has one, so that the ranks compare their headers."""
         spec, rows, most_teams = self._pick(
             signature if packs else Signature(signature.dtype), exchange, packs

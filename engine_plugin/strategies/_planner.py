@@ -30,7 +30,9 @@ def pinned_plan(bootstrap: Bootstrap, config: Config, topology: Topology) -> Pla
     """Collective."""
     if config.plan is None:
         return None
-    plan = bootstrap.step("reading the plan", partial(Plan.from_file, config.plan, bootstrap.size, place_of(topology)))
+    plan = bootstrap.step(
+        "reading the plan", partial(Plan.from_file, config.plan, bootstrap.size, place_of(topology))
+    )
     bootstrap.agree("the plan", {"its hash": plan.hash})
     return plan
 
@@ -75,11 +77,15 @@ class Planner:
         """Time the strategies here and now."""
         assert self.dispatcher.launcher is not None
         # A rank that ran out of memory halfway would leave the others waiting in the backend.
-        self.bootstrap.step("tuning", partial(self.require_room, "its scratch memory", _tuner.scratch_bytes(thorough)))
+        self.bootstrap.step(
+            "tuning", partial(self.require_room, "its scratch memory", _tuner.scratch_bytes(thorough))
+        )
         timeout_s = self.dispatcher.launcher.channel.timeout_s
         self.set_timeout(_TUNING_TIMEOUT_S)
         stopwatch = GpuStopwatch(self.dispatcher, self.graphs, rounds=15 if thorough else 5)
-        plan = _tuner.tune(self.bootstrap, stopwatch, self._contenders(), place_of(self.topology), thorough, progress)
+        plan = _tuner.tune(
+            self.bootstrap, stopwatch, self._contenders(), place_of(self.topology), thorough, progress
+        )
         self.bootstrap.step("checking the tuner's calls", partial(self.handshake, 1))
         self.set_timeout(timeout_s)
         return plan
@@ -90,11 +96,21 @@ class Planner:
         assert dispatcher.launcher is not None
         options = self.config.model_dump(include={"workspace_bytes", "dependent_launch"})
         backend = dispatcher.backend.identity() if dispatcher.backend_competes else None
-        facts = (__version__, source_hash(), self.topology, bootstrap.size, dispatcher.launcher.sms, self.transport)
+        facts = (
+            __version__,
+            source_hash(),
+            self.topology,
+            bootstrap.size,
+            dispatcher.launcher.sms,
+            self.transport,
+        )
         name = f"plan-v{FORMAT}-{key_of(*facts, self._contenders(), options, backend)}"
         if (text := bootstrap.gather(self.cache.read(name) if bootstrap.rank == 0 else None)[0]) is not None:
             return Plan.from_values(yaml.safe_load(text), bootstrap.size, place_of(self.topology), name)
-        if min(bootstrap.exchange("timing a handshake", partial(self.handshake, 32))) > _SLOWEST_TUNABLE_HANDSHAKE_S:
+        if (
+            min(bootstrap.exchange("timing a handshake", partial(self.handshake, 32)))
+            > _SLOWEST_TUNABLE_HANDSHAKE_S
+        ):
             return None
         plan = self.tune()
         if bootstrap.rank == 0:

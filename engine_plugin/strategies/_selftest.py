@@ -56,7 +56,10 @@ class SelfTest:
             (GATHER, codes, torch.cat(codes, 1)),
             (SCATTER, parts, reference.all_reduce(parts)[:, rank, None]),
         ]
-        calls = [(method, inputs[rank].to(self._dispatcher.device), 1, SHARD_STRATEGY) for method, inputs, _ in cases]
+        calls = [
+            (method, inputs[rank].to(self._dispatcher.device), 1, SHARD_STRATEGY)
+            for method, inputs, _ in cases
+        ]
         for call in calls:
             shards.route(*call)
 
@@ -69,7 +72,12 @@ class SelfTest:
         return run
 
     def _make_cases(self, is_whole: bool, is_coded: bool) -> list[_Case]:
-        rank, world, sms, device = self._rank, self._launcher.world, self._launcher.sms, self._dispatcher.device
+        rank, world, sms, device = (
+            self._rank,
+            self._launcher.world,
+            self._launcher.sms,
+            self._dispatcher.device,
+        )
         add = partial(_codecs.all_reduce, codec=self._launcher.codec) if is_coded else reference.all_reduce
         cases: list[_Case] = []
         for tokens in (1, sms + 1, 2 * sms + 1):
@@ -78,7 +86,9 @@ class SelfTest:
             parts = [noise[start : start + tokens] for start in range(world + 1)]
             residual, weight = -noise[-tokens:], noise[-1]
             fused = reference.sink(add(parts[1:]), residual, weight, NORM_SCALARS.eps)
-            norm_inputs = Inputs(parts[rank + 1].to(device), residual=residual.to(device), weight=weight.to(device))
+            norm_inputs = Inputs(
+                parts[rank + 1].to(device), residual=residual.to(device), weight=weight.to(device)
+            )
             cases += [
                 (ALL_REDUCE, Inputs(parts[rank].to(device)), [add(parts[:-1])]),
                 (NORM, norm_inputs, [fused.residual, fused.norm]),
@@ -86,7 +96,10 @@ class SelfTest:
         return cases
 
     def _run(self, cases: list[_Case], strategy: str) -> None:
-        outputs = [self._dispatcher.run(request, inputs, NORM_SCALARS, None, strategy) for request, inputs, _ in cases]
+        outputs = [
+            self._dispatcher.run(request, inputs, NORM_SCALARS, None, strategy)
+            for request, inputs, _ in cases
+        ]
         self._finish()
         for (request, inputs, expected), results in zip(cases, outputs, strict=True):
             _compare(request.method, inputs.x, [result for result in results if result is not None], expected)

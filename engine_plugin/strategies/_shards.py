@@ -51,15 +51,24 @@ class ShardKernel:
     """The launches that move shards of `runs` runs, each of `run_packs` (csrc/exchange/shards.cuh)."""
 
     def __init__(
-        self, launcher: Launcher, method: str, dtype: torch.dtype, runs: int, run_packs: int, shape: Sequence[int], counted_bytes: int
+        self,
+        launcher: Launcher,
+        method: str,
+        dtype: torch.dtype,
+        runs: int,
+        run_packs: int,
+        shape: Sequence[int],
+        counted_bytes: int,
     ) -> None:
         """The ranks compare `shape`."""
         is_float = dtype in DTYPES
         gather = (_MOVED, "gather_push" if is_float else "gather_raw")
         signature, exchange = gather if method == GATHER else (Signature(dtype), "scatter_push")
         header = _abi.Header.of(method, SHARD_STRATEGY, dtype, math.prod(shape), (dtype, tuple(shape), runs))
-        self._run_packs = run_packs
-        self._launches: list[Launch] = launcher.cut(signature, exchange, runs * run_packs, header, counted_bytes)
+        self._run_packs = max(run_packs, 1)  # the kernel divides by it
+        self._launches: list[Launch] = launcher.cut(
+            signature, exchange, runs * run_packs, header, counted_bytes
+        )
 
     def run(self, x: int, out: int, alarm: int = 0) -> None:
         """Takes addresses. A gather fails if the word at `alarm` is set."""
@@ -128,7 +137,9 @@ class Shards:
         elif shard_bytes > _LARGEST_SHARD_PACKS * PACK_BYTES:
             obstacle = "a shard is over 32 GiB"
         if forced not in (None, SHARD_STRATEGY, BACKEND):
-            raise Unsupported(f"strategy {forced!r} cannot serve {method}; {SHARD_STRATEGY} and {BACKEND} can")
+            raise Unsupported(
+                f"strategy {forced!r} cannot serve {method}; {SHARD_STRATEGY} and {BACKEND} can"
+            )
         if forced == SHARD_STRATEGY and obstacle:
             raise Unsupported(f"strategy {forced} cannot serve this call: {obstacle}")
         if forced == BACKEND:
@@ -142,7 +153,13 @@ class Shards:
         is_ragged = route.run_values * x.itemsize % PACK_BYTES != 0
         runs, run_bytes = (1, shard_bytes) if is_ragged else (route.runs, route.run_values * x.itemsize)
         kernel = ShardKernel(
-            dispatcher.launcher, method, x.dtype, runs, -(-run_bytes // PACK_BYTES), (*x.shape[:dim], 1, *x.shape[dim:]), x.nbytes
+            dispatcher.launcher,
+            method,
+            x.dtype,
+            runs,
+            -(-run_bytes // PACK_BYTES),
+            (*x.shape[:dim], 1, *x.shape[dim:]),
+            x.nbytes,
         )
         return route._replace(kernel=kernel, is_ragged=is_ragged)
 

@@ -22,7 +22,11 @@ _THOROUGH_TOKENS = tuple(sorted({round(2 ** (power / 2)) for power in range(29)}
 _MARGIN = 1.02
 # One-shot only falls further behind as messages grow.
 _HOPELESS = 2.0
-_RIVALS = {"one_shot_push": "two_shot_push", "multicast_push": "two_shot_push", "one_shot_pull": "two_shot_pull"}
+_RIVALS = {
+    "one_shot_push": "two_shot_push",
+    "multicast_push": "two_shot_push",
+    "one_shot_pull": "two_shot_pull",
+}
 
 
 class Stopwatch(Protocol):

@@ -61,7 +61,9 @@ def test_every_stage_compiles(arch):
 def instructions(exchange, signature=NORM_SIGNATURE, arch=90):
     spec = KernelSpec(signature, exchange, 4, ladder(signature, exchange, True)[0].geometry)
     text = _nvrtc.compile_kernel(spec.code(), arch, "PTX").decode()
-    return re.findall(r"(?<![\w.%$])(?:ld|st|atom|red|griddepcontrol|cvt|multimem|fence)\.[\w.:]+|%globaltimer", text)
+    return re.findall(
+        r"(?<![\w.%$])(?:ld|st|atom|red|griddepcontrol|cvt|multimem|fence)\.[\w.:]+|%globaltimer", text
+    )
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
@@ -105,16 +107,26 @@ def test_waits_have_a_clock_and_nothing_is_read_before_the_dependent_launch_wait
 @pytest.mark.parametrize("arch", [80, 90, 100, 120])
 def test_the_multicast_coded_and_sharded_kernels_compile(arch):
     kernels = [*SHARD_KERNELS[:3], *zip(SIGNATURES, ["compressed"] * 2, strict=False)]
-    kernels += [(SIGNATURES[arch == 90], "multicast_push"), (SIGNATURES[2], "switch_reduce")] * (arch in (90, 100))
+    kernels += [(SIGNATURES[arch == 90], "multicast_push"), (SIGNATURES[2], "switch_reduce")] * (
+        arch in (90, 100)
+    )
     for turn, (signature, exchange) in enumerate(kernels, arch // 10):
         codec = list(CODECS)[turn % len(CODECS)] * (exchange == "compressed")
-        spec = KernelSpec(signature, exchange, (4, 72)[turn % 2], ladder(signature, exchange, arch >= 90)[0].geometry, codec)
+        spec = KernelSpec(
+            signature, exchange, (4, 72)[turn % 2], ladder(signature, exchange, arch >= 90)[0].geometry, codec
+        )
         assert _nvrtc.compile_kernel(spec.code(), arch).startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize(("dtype", "types"), [(BF16, "acc::f32.v4.bf16x2"), (FP16, "acc::f32.v4.f16x2"), (FP32, "v4.f32")])
+@pytest.mark.parametrize(
+    ("dtype", "types"), [(BF16, "acc::f32.v4.bf16x2"), (FP16, "acc::f32.v4.f16x2"), (FP32, "v4.f32")]
+)
 def test_the_switch_adds_in_the_messages_dtype_between_alias_fences(dtype, types):
-    found = [name for name in instructions("switch_reduce", Signature(dtype)) if name.startswith(("multimem", "fence.proxy"))]
+    found = [
+        name
+        for name in instructions("switch_reduce", Signature(dtype))
+        if name.startswith(("multimem", "fence.proxy"))
+    ]
     assert [name for name, _ in itertools.groupby(found)] == [
         "fence.proxy.alias",
         f"multimem.ld_reduce.relaxed.sys.global.add.{types}",

@@ -1,13 +1,18 @@
 """The hierarchical allreduce, on pretend hosts that share no memory."""
 
+import ctypes
 import time
+from contextlib import contextmanager
 
 import pytest
 import torch
 import torch.distributed as dist
+from engine_plugin.memory._groups import subgroup
 
 from engine_plugin import CollectiveError, CollectiveTimeout, Unsupported, reference
+from engine_plugin.cli._nccl import FIRST_TO_SHARE_A_GPU
 from engine_plugin.kernels._emulator import EmulatedRuntime
+from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.strategies import _islands
 from engine_plugin.strategies._backend import Backend
 from tests.support.cases import BF16, FP16, FP32, Case, assert_same_bits, new_communicator, pattern, pretend
@@ -16,7 +21,9 @@ from tests.support.graphs import graph
 
 def by_island(size):
     """With two islands the backend makes a single addition, whose order cannot matter."""
-    return lambda parts: reference.all_reduce([reference.all_reduce(parts[:size]), reference.all_reduce(parts[size:])])
+    return lambda parts: reference.all_reduce(
+        [reference.all_reduce(parts[:size]), reference.all_reduce(parts[size:])]
+    )
 
 
 def two_hosts(ctx):
@@ -35,14 +42,19 @@ def two_hosts(ctx):
 
         between, sent = comm._endpoint.islands.hierarchy.between, []
         original = between.all_reduce_in_place
-        ctx.monkeypatch.setattr(between, "all_reduce_in_place", lambda x: (sent.append(x.nbytes), original(x)))
+        ctx.monkeypatch.setattr(
+            between, "all_reduce_in_place", lambda x: (sent.append(x.nbytes), original(x))
+        )
         x, total = pattern(ctx, 0, (8, 4096))
         before = comm.stats()["strategies"]["hierarchical"]
         assert_same_bits(comm.all_reduce(x), total)
         comm.check()
         assert sent == [x.nbytes // (ctx.world // 2) + 16]
         stats = comm.stats()
-        assert stats["strategies"]["hierarchical"] == {"calls": before["calls"] + 1, "bytes": before["bytes"] + x.nbytes}
+        assert stats["strategies"]["hierarchical"] == {
+            "calls": before["calls"] + 1,
+            "bytes": before["bytes"] + x.nbytes,
+        }
         with pytest.raises(Unsupported, match="symmetric memory needs ranks that all reach"):
             comm.symmetric_empty((4,), BF16)
         return comm.strategies, stats["topology"], stats["strategies"]["backend"]["calls"]
@@ -66,14 +78,27 @@ class ReplayableGloo(Backend):
         EmulatedRuntime.recording.append(lambda: dist.all_reduce(x, group=self.group))
 
 
-def replays(ctx):
-    pretend(ctx, f"ranks_per_host={ctx.world // 2}")
+@contextmanager
+def capturable_backend(ctx):
     if ctx.emulate:
         ctx.monkeypatch.setattr("engine_plugin.strategies._backend.Backend", ReplayableGloo)
-        backend = ReplayableGloo(ctx.group)
-    else:
-        backend = NCCL_BACKEND(ctx)
-    with new_communicator(ctx, backend) as comm:
+        yield ReplayableGloo(ctx.group)
+        return
+    if ctx.sms is not None:
+        for name, value in {
+            "MULTI_RANK_GPU_ENABLE": 1,
+            "NVLS_ENABLE": 0,
+            "IB_DISABLE": 1,
+            "MAX_CTAS": 2,
+        }.items():
+            ctx.monkeypatch.setenv(f"NCCL_{name}", str(value))
+    with subgroup(Bootstrap(ctx.group, ctx.device), range(ctx.world), ctx.device, {"cuda": "nccl"}) as owned:
+        yield Backend(owned.group)
+
+
+def replays(ctx):
+    pretend(ctx, f"ranks_per_host={ctx.world // 2}")
+    with capturable_backend(ctx) as backend, new_communicator(ctx, backend) as comm:
         x = pattern(ctx, 0, (3, 4096))[0]
         with comm.capture(), graph(ctx) as captured:
             result = comm.all_reduce(x)
@@ -89,6 +114,11 @@ def replays(ctx):
 
 @pytest.mark.parametrize("world", [4, 8])
 def test_graphs_replay_it(ranks, world):
+    if 0 < torch.cuda.device_count() < world:
+        version = ctypes.c_int()
+        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
+        if version.value < FIRST_TO_SHARE_A_GPU:
+            pytest.skip("ranks that share a GPU need NCCL 2.30 or later: put one in LD_PRELOAD")
     assert ranks.run(world, replays) == [4] * world
 
 

@@ -2,21 +2,19 @@
 
 import random
 import shutil
-from dataclasses import dataclass
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine_plugin import CollectiveError, CollectiveMismatch, CollectiveTimeout, reference
+from engine_plugin import CollectiveError, CollectiveMismatch, CollectiveTimeout
 from engine_plugin._files import shipped
 from engine_plugin.kernels import _emulator
-from engine_plugin.kernels._spec import Signature, SourceSpec
 from engine_plugin.strategies._dispatcher import ALL_REDUCE
-from engine_plugin.strategies._operation import Inputs, Request, Scalars
-from engine_plugin.strategies._selftest import NORM, NORM_SIGNATURE
-from tests.support.cases import BF16, EXCHANGES, assert_same_bits
+from engine_plugin.strategies._operation import Inputs, Scalars
+from engine_plugin.strategies._selftest import NORM
+from tests.support.cases import BF16, EXCHANGES
 from tests.support.programs import EPS, HIDDEN, Program, Step, run_program
 from tests.support.simulation import QueueingRuntime, Simulation
 
@@ -72,7 +70,12 @@ FAULTS = {
         "one_shot_push",
     ),
     "one buffer in place of two": ("call.cuh", "(2 * kind + parity())", "(2 * kind)", "one_shot_push"),
-    "a dropped release": ("exchange/meeting.cuh", "ptx::store_release(", "ptx::store_system(", "two_shot_pull"),
+    "a dropped release": (
+        "exchange/meeting.cuh",
+        "ptx::store_release(",
+        "ptx::store_system(",
+        "two_shot_pull",
+    ),
     "an epoch that a graph freezes": (
         "exchange/meeting.cuh",
         "call.epoch(calls_on) + 1",

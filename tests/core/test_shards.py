@@ -13,7 +13,16 @@ from tests.support.graphs import graph
 from tests.support.simulation import Simulation
 
 PUSH = "one_shot_push"
-SHAPES = [((5, 64), 0), ((3, 4, 40), 1), ((7, 1008), -1), ((3, 5), 1), ((13,), 0), ((0, 8), 0), ((4, 0), 0), ((9, 4096), 0)]
+SHAPES = [
+    ((5, 64), 0),
+    ((3, 4, 40), 1),
+    ((7, 1008), -1),
+    ((3, 5), 1),
+    ((13,), 0),
+    ((0, 8), 0),
+    ((4, 0), 0),
+    ((9, 4096), 0),
+]
 RAW = (torch.int32, torch.uint8, torch.int64, torch.float8_e4m3fn, torch.bool, torch.float64)
 
 
@@ -47,7 +56,11 @@ def gather_and_scatter(ctx, strategy, options):
             assert_same_bits(gathered, torch.cat(parts, dim), f"gather of {shape} {kind}")
         parts = parts_of(ctx, widened(shape, dim, ctx.world), dtype, number)
         share = reference.all_reduce(parts).tensor_split(ctx.world, dim)[ctx.rank]
-        assert_same_bits(comm.reduce_scatter(parts[ctx.rank], dim, strategy=strategy), share.contiguous(), f"scatter to {shape}")
+        assert_same_bits(
+            comm.reduce_scatter(parts[ctx.rank], dim, strategy=strategy),
+            share.contiguous(),
+            f"scatter to {shape}",
+        )
     comm.check()
     return comm.stats()["strategies"][strategy]["calls"] - before
 
@@ -66,10 +79,14 @@ def odd_inputs(ctx):
     chunked, raw = parts_of(ctx, (40, 4096), BF16), parts_of(ctx, (20, 4096), torch.int32)
     assert_same_bits(comm.all_gather(chunked[ctx.rank], 1), torch.cat(chunked, 1))
     assert_same_bits(comm.all_gather(raw[ctx.rank], 1), torch.cat(raw, 1))
-    assert_same_bits(comm.reduce_scatter(torch.cat([chunked[ctx.rank]] * 2, 1), 1), reference.all_reduce(chunked))
+    assert_same_bits(
+        comm.reduce_scatter(torch.cat([chunked[ctx.rank]] * 2, 1), 1), reference.all_reduce(chunked)
+    )
     # How a rank lays out its input is its own affair.
     x = chunked[ctx.rank][:3, 1:65]
-    assert_same_bits(comm.all_gather(x if ctx.rank else x.contiguous()), torch.cat([part[:3, 1:65] for part in chunked]))
+    assert_same_bits(
+        comm.all_gather(x if ctx.rank else x.contiguous()), torch.cat([part[:3, 1:65] for part in chunked])
+    )
     marker = torch.full((8,), -1, dtype=torch.int16, device=ctx.device).view(BF16)
     assert comm.all_gather(marker).isnan().all() and comm.reduce_scatter(marker.repeat(2)).isnan().all()
     counts = comm.reduce_scatter(torch.arange(4, device=ctx.device))
@@ -84,7 +101,10 @@ def test_chunks_strides_markers_and_integers(ranks):
 
 def in_graphs(ctx):
     comm = communicator(ctx)
-    x, codes = torch.zeros(6, 256, dtype=BF16, device=ctx.device), torch.zeros(5, dtype=torch.int32, device=ctx.device)
+    x, codes = (
+        torch.zeros(6, 256, dtype=BF16, device=ctx.device),
+        torch.zeros(5, dtype=torch.int32, device=ctx.device),
+    )
     with comm.capture(), graph(ctx) as captured:
         total, all_codes = comm.all_gather(comm.reduce_scatter(x)), comm.all_gather(codes)
     for call in range(6):
@@ -107,7 +127,9 @@ def compiled(ctx):
     parts = parts_of(ctx, (4, 16), BF16)
     torch.library.opcheck(torch.ops.tpfuse.all_gather, (parts[ctx.rank], -1, comm.name))
     torch.library.opcheck(torch.ops.tpfuse.reduce_scatter, (parts[ctx.rank], 0, comm.name))
-    both = torch.compile(lambda x: comm.all_gather(comm.reduce_scatter(x, 1), 1), fullgraph=True, backend="aot_eager")
+    both = torch.compile(
+        lambda x: comm.all_gather(comm.reduce_scatter(x, 1), 1), fullgraph=True, backend="aot_eager"
+    )
     assert_same_bits(both(parts[ctx.rank]), reference.all_reduce(parts))
 
 
@@ -124,7 +146,11 @@ def bad_calls(ctx):
             (TypeError, "dim must be an int", lambda: comm.all_gather(x, "0")),
             (ValueError, "dimension 0 does not divide among 2 ranks", lambda: comm.reduce_scatter(x)),
             (Unsupported, "cannot serve all_gather", lambda: comm.all_gather(x, strategy="two_shot_pull")),
-            (Unsupported, "no kernel takes torch.int32", lambda: comm.reduce_scatter(x.int(), 1, strategy=PUSH)),
+            (
+                Unsupported,
+                "no kernel takes torch.int32",
+                lambda: comm.reduce_scatter(x.int(), 1, strategy=PUSH),
+            ),
         ]:
             with pytest.raises(error, match=message):
                 call()
@@ -151,10 +177,15 @@ def test_the_protocols_under_late_stores_and_early_launches(world, epoch):
             simulation.delay(dice.randrange(world), 100e-6)
             for rank, (shards, x) in enumerate(zip(simulation.shards, parts, strict=True)):
                 if kind == "pull":
-                    result = simulation.dispatchers[rank].run(ALL_REDUCE, Inputs(x), Scalars(), None, "two_shot_pull")[0]
+                    result = simulation.dispatchers[rank].run(
+                        ALL_REDUCE, Inputs(x), Scalars(), None, "two_shot_pull"
+                    )[0]
                     expected = reference.all_reduce(parts)
                 elif kind == "scatter":
-                    result, expected = shards.run("reduce_scatter", x, 0, PUSH), reference.all_reduce(parts)[rank, None]
+                    result, expected = (
+                        shards.run("reduce_scatter", x, 0, PUSH),
+                        reference.all_reduce(parts)[rank, None],
+                    )
                 else:
                     result, expected = shards.run("all_gather", x, 1, PUSH), torch.cat(parts, 1)
                 checks.append((x, result, expected))

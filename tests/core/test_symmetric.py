@@ -64,7 +64,9 @@ def lifetime(ctx):
     with new_communicator(ctx) as comm:
         view = comm.symmetric_empty((2, 64), BF16)[1]
         gc.collect()
-        assert_same_bits(comm.all_reduce(view.fill_(1), strategy="one_shot_pull"), torch.full_like(view, ctx.world))
+        assert_same_bits(
+            comm.all_reduce(view.fill_(1), strategy="one_shot_pull"), torch.full_like(view, ctx.world)
+        )
         del view
         gc.collect()
 

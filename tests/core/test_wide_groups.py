@@ -20,7 +20,12 @@ MULTICAST = ("multicast_push", "switch_reduce")
 @pytest.mark.parametrize("world", [2, 8, 16])
 def test_multicast_takes_turns_with_unicast_on_one_workspace(world):
     dice = random.Random(world)
-    pairs = [MULTICAST, MULTICAST[::-1], ("multicast_push", "two_shot_push"), ("two_shot_pull", "switch_reduce")]
+    pairs = [
+        MULTICAST,
+        MULTICAST[::-1],
+        ("multicast_push", "two_shot_push"),
+        ("two_shot_pull", "switch_reduce"),
+    ]
     steps = [
         Step("fused", 3, pair, dice.choice(["eager", "registered"]), dice.choice([None, 0, 1]))
         for pair in dice.choices(pairs, k=4) + pairs
@@ -50,13 +55,19 @@ def test_every_one_of_72_ranks_hears_of_a_rank_that_disagrees(odd_rank):
 def test_a_lost_rank_is_named(strategy):
     with Simulation(16, workspace_bytes=2 << 20) as simulation:
         x = torch.ones(HIDDEN, dtype=BF16)
-        kept = [each.run(ALL_REDUCE, Inputs(x), Scalars(), None, strategy) for each in simulation.dispatchers[:-1]]
+        kept = [
+            each.run(ALL_REDUCE, Inputs(x), Scalars(), None, strategy) for each in simulation.dispatchers[:-1]
+        ]
         failures = simulation.run(0)[:-1]
-    assert all(isinstance(failure, CollectiveTimeout) and "for rank 15" in str(failure) for failure in failures)
+    assert all(
+        isinstance(failure, CollectiveTimeout) and "for rank 15" in str(failure) for failure in failures
+    )
     assert all(outputs[0].isnan().all() for outputs in kept)
 
 
-@pytest.mark.parametrize(("strategy", "messages", "words"), [("multicast_push", 1, 1), ("switch_reduce", 2 / 8, 5)])
+@pytest.mark.parametrize(
+    ("strategy", "messages", "words"), [("multicast_push", 1, 1), ("switch_reduce", 2 / 8, 5)]
+)
 def test_a_rank_makes_only_these_accesses_through_the_switch(strategy, messages, words):
     with Simulation(8, workspace_bytes=4 << 20) as simulation:
         program = Program(simulation, 0)
@@ -90,11 +101,17 @@ def through_a_switch(ctx, machine):
         comm.resume()
         cases[-1].check(ctx, comm, (2, 0), MULTICAST[:1], reference.all_reduce)
         stats = comm.stats()
-        return comm.strategies, stats["topology"], stats["transport"], [stats["strategies"][name]["calls"] for name in MULTICAST]
+        return (
+            comm.strategies,
+            stats["topology"],
+            stats["transport"],
+            [stats["strategies"][name]["calls"] for name in MULTICAST],
+        )
 
 
 @pytest.mark.parametrize(
-    ("machine", "topology", "transport"), [("multicast", "nvlink", "vmm"), ("ranks_per_host=2,fabric,multicast", "mnnvl", "fabric")]
+    ("machine", "topology", "transport"),
+    [("multicast", "nvlink", "vmm"), ("ranks_per_host=2,fabric,multicast", "mnnvl", "fabric")],
 )
 def test_sources_and_sinks_through_a_switch(ranks, machine, topology, transport):
     expected = ((*EXCHANGES, *MULTICAST, "backend"), topology, transport, [4, 3])

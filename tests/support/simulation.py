@@ -61,7 +61,15 @@ class Table:
 
 class Simulation:
     def __init__(
-        self, world, *, epoch=0, sms=2, workspace_bytes=1 << 20, timeout_s=1.0, runtime=QueueingRuntime, codec="int8"
+        self,
+        world,
+        *,
+        epoch=0,
+        sms=2,
+        workspace_bytes=1 << 20,
+        timeout_s=1.0,
+        runtime=QueueingRuntime,
+        codec="int8",
     ):
         self._resources, driver = ExitStack(), HostDriver()
         self._table = Table(world)
