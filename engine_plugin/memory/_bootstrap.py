@@ -21,7 +21,7 @@ class Bootstrap:
             raise ValueError("group: call torch.distributed.init_process_group first, or pass a group")
         if not isinstance(group, dist.ProcessGroup):
             raise ValueError(f"group: expected a process group that this rank belongs to, got {group!r}")
-        self._group, self._device = group, device
+        self.group, self._device = group, device
         self.rank: int = group.rank()
         self.size: int = group.size()
 
@@ -32,7 +32,7 @@ class Bootstrap:
         # which may not write to tensors that were made in inference mode.
         on_device = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
         with on_device, torch.inference_mode(False):
-            dist.all_gather_object(values, value, group=self._group)
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def barrier(self) -> None:
