@@ -1,7 +1,7 @@
 """Add SGLang's official wheel to an environment that has vLLM, for tools/sglang_shims to run on the CPU.
 
-The two engines pin different versions of torch and transformers, and this keeps vLLM's. To run SGLang on a GPU,
-give it an environment of its own: `pip install '.[sglang]'`.
+The two engines pin different versions of torch and transformers, and this keeps vLLM's. To run SGLang on a
+GPU, give it an environment of its own: `pip install '.[sglang]'`.
 """
 
 import re

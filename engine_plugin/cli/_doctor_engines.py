@@ -1,4 +1,4 @@
-"""The checks of `tpfuse doctor` on the engines. A child imports each, since that is slow, loud, and can crash."""
+"""The checks of `tpfuse doctor` on the engines. A child imports each: that is slow, loud, and can crash."""
 
 import contextlib
 import functools

@@ -14,5 +14,6 @@ def require_reached(group: Any, communicator: Communicator, engine: str) -> None
     if communicator.stats()["operations"] == before:
         raise RuntimeError(
             f"tpfuse is on, but {engine}'s tensor-parallel allreduce does not reach it. "
-            f"Another plugin has probably replaced that call; {engine.upper()}_PLUGINS lists the ones to load."
+            "Another plugin has probably replaced that call; "
+            f"{engine.upper()}_PLUGINS lists the ones to load."
         )

@@ -68,7 +68,7 @@ def _block_of(layer: Any) -> Any:
 
 
 def _can_hand_over(boundary: Any) -> bool:
-    """Whether SGLang itself would leave this stage's whole sum to the next, on the same rows, in any batch."""
+    """Whether SGLang would leave this stage's whole sum to the next, on the same rows, in any batch."""
     plan = boundary.plan
     if plan.fusions is not None or plan.terminal or set(plan.paths) != {BatchVariant.ORDINARY}:
         return False

@@ -16,8 +16,8 @@ from engine_plugin.engines.sglang._state import communicator_of
 class ExpertRows(DeferredFinalize, frozen=True):  # type: ignore[misc,call-arg]
     """Stands for the sum on its way from the runner to the next layer, which is SGLang's own kind of handoff.
 
-    It answers the few things that the MoE blocks do to a sum on that way. It is not a tensor, so anything else
-    raises, where a buffer that nobody had written would give wrong tokens.
+    It answers the few things that the MoE blocks do to a sum on that way. It is not a tensor, so anything
+    else raises, where a buffer that nobody had written would give wrong tokens.
     """
 
     group: Any

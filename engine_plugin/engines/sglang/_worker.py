@@ -32,7 +32,7 @@ def fitted_options(options: EngineOptions) -> EngineOptions:
     # Neither a compiled model nor an overlapped one can carry unsummed rows from one layer to the next.
     if settings.graph.enable_torch_compile or settings.overlap.enable_two_batch_overlap:
         changes["fuse_moe"] = False
-    # The memory saver puts new pages behind old addresses, and a peer's mapping would still show the old ones.
+    # The memory saver puts new pages behind old addresses, and a peer's mapping would keep the old ones.
     # With DP attention each rank picks its graph from its own batch, so a peer's input may be in another one.
     if settings.features.enable_memory_saver or get_parallel().attn_dp_enabled:
         changes["register_graph_buffers"] = False
@@ -112,7 +112,7 @@ class Worker:
 
 
 def _all_ranks_take_every_step() -> bool:
-    """If not, DP attention's replicas sum nothing together, and a roll call would wait for one that is idle."""
+    """If not, DP attention's replicas sum nothing together, and a roll call would wait for an idle one."""
     if not get_parallel().attn_dp_enabled:
         return True
     return require_mlp_tp_gather() and not envs.SGLANG_SCHEDULER_SKIP_ALL_GATHER.get()

@@ -1,7 +1,7 @@
 """Runs real SGLang on small random models, with transformers as the oracle.
 
-It runs on the CPU in fp32, with tpfuse in its emulator. Where SGLang's kernels are installed and there is a GPU,
-all ranks share that in bf16, with CUDA graphs.
+It runs on the CPU in fp32, with tpfuse in its emulator. Where SGLang's kernels are installed and there is a
+GPU, all ranks share that in bf16, with CUDA graphs.
 """
 
 import contextlib
@@ -131,7 +131,7 @@ class Launcher:
         return Run(**result, log=read_log(folder))
 
     def on_ranks(self, model, folder, function, *, env=None, first=None, **arguments):
-        """Build SGLang's groups as a scheduler does, but no engine. Returns `function(group)` of each rank."""
+        """Build SGLang's groups as a scheduler does, but no engine. Returns each rank's `function(group)`."""
         job = (engine_arguments(model, **arguments), name_of(first), name_of(function))
         return self.call(folder, _start_ranks, *job, env=switch() if env is None else env)
 

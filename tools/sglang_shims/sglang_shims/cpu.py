@@ -1,7 +1,7 @@
 """Runs the Python of SGLang's CUDA wheel on a CPU.
 
-The wheel has no CPU kernels, so operators take their versions in torch. MoE layers keep the Triton runner that
-they have on a GPU, which is what tpfuse sees; only its kernels are written in torch here.
+The wheel has no CPU kernels, so operators take their versions in torch. MoE layers keep the Triton runner
+that they have on a GPU, which is what tpfuse sees; only its kernels are written in torch here.
 """
 
 import multiprocessing
