@@ -37,11 +37,12 @@ class StockBackend(Backend):
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         # The public `all_reduce` may sum in place. These are what it calls under torch.compile.
-        total: torch.Tensor
-        if self._stock._can_use_flashinfer_allreduce(x):
-            total = self._stock._flashinfer_allreduce(x)
-        else:
-            total = self._stock._all_reduce_out_place(x, "auto")
+        stock = self._stock
+        total: torch.Tensor = (
+            stock._flashinfer_allreduce(x)
+            if stock._can_use_flashinfer_allreduce(x)
+            else stock._all_reduce_out_place(x, "auto")
+        )
         return total
 
     def capture(self) -> AbstractContextManager[object]:
