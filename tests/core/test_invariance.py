@@ -1,18 +1,22 @@
 """Batch invariance: a row's bits depend on neither its batch, its place in it, nor the strategy."""
 
+from dataclasses import replace
+
 import pytest
 
-from tests.support.cases import Case, assert_same_bits, communicator
+from tests.support.cases import EXCHANGES, Case, assert_same_bits, communicator
 
 CASES = {
     "plain": Case(method="all_reduce"),
     "fused": Case(),
     "moe": Case(method="moe_finalize_norm", top_k=4),
 }
+BATCHES = (2, 7, 64, 513, 4096)
 
 
 def one_row_in_many_batches(ctx, case, batches):
     comm = communicator(ctx, deterministic=True)
+    assert {*EXCHANGES, "backend"} <= set(comm.strategies)
 
     def output(source, sink, strategy=None):
         result = case.call(comm, source, sink, strategy=strategy)
@@ -38,4 +42,11 @@ def one_row_in_many_batches(ctx, case, batches):
 @pytest.mark.parametrize("world", [2, 3, 8])
 @pytest.mark.parametrize("name", CASES)
 def test_a_rows_bits_do_not_depend_on_its_batch(ranks, name, world, full_length):
-    ranks.run(world, one_row_in_many_batches, CASES[name], (2, 7, 64, 513, 4096) if full_length else (2, 7))
+    ranks.run(world, one_row_in_many_batches, CASES[name], BATCHES if full_length else BATCHES[:2])
+
+
+@pytest.mark.parametrize("world", [2, 3, 8])
+@pytest.mark.parametrize("name", CASES)
+def test_narrow_rows_in_batches_of_every_size(ranks, name, world):
+    """These are few enough bytes for the emulator."""
+    ranks.run(world, one_row_in_many_batches, replace(CASES[name], hidden=64), BATCHES)
