@@ -25,6 +25,7 @@ class StockBackend(Backend):
         super().__init__(group.device_group)
         self._stock = group
         self._stock_capture = group.graph_capture
+        self.capturable = self.capturable or group.get_available_pynccl_comm() is not None
 
     def identity(self) -> object:
         paths = {name: type(getattr(self._stock, name, None)).__qualname__ for name in _PATHS}

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.layers.dp_attention import require_mlp_tp_gather
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from engine_plugin.communicator import Communicator
 from engine_plugin.engines._hooks import around
@@ -29,8 +29,12 @@ def fitted_options(options: EngineOptions) -> EngineOptions:
     # That mode promises a trainer's bits, and so its order of operations in the norm.
     if settings.deterministic.rl_on_policy_target is not None:
         changes |= {"fuse_norm": False, "fuse_moe": False}
-    # Neither a compiled model nor an overlapped one can carry unsummed rows from one layer to the next.
-    if settings.graph.enable_torch_compile or settings.overlap.enable_two_batch_overlap:
+    # A compiled, overlapped or looped model cannot carry unsummed rows from one layer to the next.
+    if (
+        settings.graph.enable_torch_compile
+        or settings.overlap.enable_two_batch_overlap
+        or get_model().training_free_loop is not None
+    ):
         changes["fuse_moe"] = False
     # The memory saver puts new pages behind old addresses, and a peer's mapping would keep the old ones.
     # With DP attention each rank picks its graph from its own batch, so a peer's input may be in another one.
