@@ -1,12 +1,11 @@
 """Runs real SGLang on small random models, with transformers as the oracle.
 
-It runs on the CPU in fp32, with tpfuse in its emulator. Where SGLang's kernels are installed and there is a
-GPU, all ranks share that in bf16, with CUDA graphs.
+It runs on the CPU in fp32, with tpfuse in its emulator. Where there is a GPU, all ranks share that in bf16,
+with CUDA graphs, unless TPFUSE_SGLANG_SHIMS=cpu.
 """
 
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import os
 import pkgutil
@@ -15,6 +14,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -25,9 +25,9 @@ from tools.sglang_shims import sglang_shims
 from tools.vllm_shims.vllm_shims import ONE_GPU_OPTIONS
 
 ON_GPU = torch.cuda.is_available() and os.environ.get("TPFUSE_SGLANG_SHIMS") != "cpu"
-ON_GPU = ON_GPU and importlib.util.find_spec("sgl_kernel") is not None
 MACHINE = "one_gpu" if ON_GPU else "cpu"
 DEADLINE_S = 480
+HOST = SimpleNamespace(emulate=not ON_GPU)  # what tests.support asks of a rank's context
 
 MACHINE_OPTIONS = ONE_GPU_OPTIONS | {"tune": False} if ON_GPU else {"emulate": True}
 FEW_GRAPHS = {"cuda_graph_max_bs_decode": 4, "cuda_graph_max_bs_prefill": 16} if ON_GPU else {}
@@ -39,10 +39,13 @@ ARGUMENTS = {
     "max_running_requests": 4,
     "max_total_tokens": 512,
     "log_level": "info",
+    "sleep_on_idle": True,
 }
 
 cpu_only = pytest.mark.skipif(ON_GPU, reason="it changes SGLang's processes, which only a CPU can fork")
-gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and SGLang with its kernels")
+gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs SGLang on a GPU")
+# For tests that run anywhere, so that `-m gpu` selects them where they use one.
+on_either_machine = [pytest.mark.engine, *[pytest.mark.gpu] * ON_GPU]
 
 
 def switch(**options):
@@ -103,20 +106,27 @@ class Launcher:
     def close(self):
         self._process.communicate()
 
-    def call(self, folder, function, *arguments, env):
-        """Arguments and result travel as JSON. The log is left in `folder`."""
+    @contextlib.contextmanager
+    def running(self, folder, function, *arguments, env):
+        """Yields a function that tells whether it has ended. The log is left in `folder`."""
         job = {"function": name_of(function), "arguments": arguments, "env": env}
         (folder / "job.json").write_text(json.dumps(job))
-        result = folder / "result.json"
-        result.unlink(missing_ok=True)
+        (folder / "sglang.log").write_text("")
         print(folder, file=self._process.stdin)
         child = int(self._process.stdout.readline())
         try:
-            wait_until(lambda: not psutil.pid_exists(child), "SGLang", DEADLINE_S)
+            yield lambda: not psutil.pid_exists(child)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child, signal.SIGKILL)
             print(read_log(folder))  # pytest shows it when the test fails
+
+    def call(self, folder, function, *arguments, env):
+        """Arguments and result travel as JSON."""
+        result = folder / "result.json"
+        result.unlink(missing_ok=True)
+        with self.running(folder, function, *arguments, env=env) as has_ended:
+            wait_until(has_ended, "SGLang", DEADLINE_S)
         if not result.exists():
             raise EngineFailed(read_log(folder))
         return json.loads(result.read_text())

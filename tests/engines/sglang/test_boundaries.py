@@ -1,17 +1,25 @@
 """SGLang's own stage boundaries, in the cases that no small model reaches."""
 
-from types import SimpleNamespace
+from collections import Counter
+from dataclasses import dataclass
 
 import pytest
 import torch
 
 from tests.engines.sglang import harness
+from tests.support.graphs import graph
 
-pytestmark = pytest.mark.engine
+pytestmark = harness.on_either_machine
 
 TOKENS, HIDDEN, TOP_K = 3, 256, 2
 DTYPE = torch.bfloat16 if harness.ON_GPU else torch.float32
 TOLERANCE = {"atol": 0.06, "rtol": 0.02} if harness.ON_GPU else {"atol": 1e-5, "rtol": 1e-5}
+
+
+@dataclass
+class Batch:
+    forward_mode: object
+    input_ids: torch.Tensor
 
 
 class Stack:
@@ -19,8 +27,10 @@ class Stack:
 
     def __init__(self, group, norm, provider=None):
         from sglang.srt.layers.layer_boundary import append_stages, declare_attn, declare_ffn, layer_stack
+        from sglang.srt.layers.layer_boundary.residual.batch import start
         from sglang.srt.model_executor.forward_mode import ForwardMode
 
+        self.start = start
         self.group, self.generator = group, torch.Generator().manual_seed(0)
         self.norm = norm.to(group.device, DTYPE)
         norm.weight.data = self.draw(HIDDEN)
@@ -30,19 +40,31 @@ class Stack:
                 append_stages((declare_attn(), norm, options), (declare_ffn(), norm, options))
                 for _ in range(2)
             )
-        self.batch = SimpleNamespace(forward_mode=ForwardMode.DECODE, input_ids=torch.zeros(TOKENS))
+        self.batch = Batch(ForwardMode.DECODE, torch.zeros(TOKENS))
 
     def draw(self, *shape):
         return torch.randn(shape, generator=self.generator).to(self.group.device, DTYPE)
 
+    def forward(self, embedding, attention, ffn):
+        """The input of the next attention, from this rank's share of each stage's output."""
+        self.start(self.batch)
+        self.attention.prepare(embedding.clone(), self.batch)
+        self.ffn.prepare(self.attention.finish(attention.clone(), self.batch), self.batch)
+        return self.next_attention.prepare(self.ffn.exit(self.batch).finish(ffn), self.batch)
+
+    def shares(self):
+        attention, ffn = self.draw(2, 2, TOKENS, HIDDEN)[:, self.group.rank_in_group]
+        return self.draw(TOKENS, HIDDEN), attention, ffn
+
+    def calls_since(self, before):
+        after = self.group.tpfuse.stats()["operations"]
+        return dict(Counter(after) - Counter(before))
+
     def run(self, handoff=None, addition=None):
         """Check the input of the FFN and of the next attention. Returns the calls that we served."""
-        from sglang.srt.layers.layer_boundary.residual import batch as residual_batch
-
-        communicator, rank = self.group.tpfuse, self.group.rank_in_group
-        before = communicator.stats()["operations"]
+        before, rank = self.group.tpfuse.stats()["operations"], self.group.rank_in_group
         embedding, attention, ffn = self.draw(TOKENS, HIDDEN), *self.draw(2, 2, TOKENS, HIDDEN)
-        residual_batch.start(self.batch)
+        self.start(self.batch)
         self.attention.prepare(embedding.clone(), self.batch)
         owed = self.attention.finish(attention[rank].clone(), self.batch)
         self._expect(self.ffn.prepare(owed, self.batch), residual := embedding + attention.sum(0))
@@ -51,24 +73,31 @@ class Stack:
         owed = self.ffn.exit(self.batch).finish(output)
         normed = self.next_attention.prepare(owed, self.batch, post_residual_addition=addition)
         self._expect(normed, residual + total + (0 if addition is None else addition))
-        after = communicator.stats()["operations"]
-        return {
-            name: count - before.get(name, 0) for name, count in after.items() if count != before.get(name)
-        }
+        return self.calls_since(before)
 
     def _expect(self, normed, residual):
         torch.testing.assert_close(self.batch.residual_stream.residual, residual, **TOLERANCE)
         torch.testing.assert_close(normed, self.norm.forward_native(residual), **TOLERANCE)
 
 
-class Provider:
+class Deferring:
+    """A provider that only lets an MoE layer hand over its rows."""
+
+    def can_defer_finalize(self, plan, batch):
+        return True
+
+    def attn_input_fusions(self, plan):
+        return ()
+
+    def ffn_input_fusions(self, plan):
+        return ()
+
+
+class Provider(Deferring):
     """A model's own, which takes the FFN's input and declines the attention's."""
 
     def __init__(self):
         self.asked = []
-
-    def can_defer_finalize(self, plan, batch):
-        return True
 
     def attn_input_fusions(self, plan):
         return (lambda *_: self.asked.append("attention"),)
@@ -96,6 +125,40 @@ def trtllm_handoff(stack):
     return MoeDeferredFinalize(rows[rank], weights, index, shared[rank], TOKENS, finish=None), total
 
 
+def _replay(stack, handoff=None):
+    """Capture a layer as SGLang does, and replay it on new numbers. Returns the calls in the graph."""
+    from sglang.srt.distributed.parallel_state import graph_capture
+
+    embedding, attention, ffn = stack.shares()
+    if handoff is not None:
+        ffn, _ = handoff(stack)
+    with graph_capture():
+        stack.forward(embedding, attention, ffn)
+        before = stack.group.tpfuse.stats()["operations"]
+        with graph(harness.HOST) as captured:
+            replayed = stack.forward(embedding, attention, ffn)
+    calls = stack.calls_since(before)
+    for _ in range(3):
+        for old, new in zip(
+            (embedding, attention, ffn.gated_shared_output if handoff else ffn), stack.shares(), strict=True
+        ):
+            old.copy_(new)
+        captured.replay()
+        assert torch.equal(replayed, stack.forward(embedding, attention, ffn))
+    stack.group.tpfuse.check()
+    return calls
+
+
+def _compile(stack):
+    """As `--enable-torch-compile` does, with graph breaks: Dynamo cannot trace SGLang's own structs."""
+    torch.compiler.set_stance("default")
+    shares, before = stack.shares(), stack.group.tpfuse.stats()["operations"]
+    compiled = torch.compile(stack.forward, backend="aot_eager")(*shares)
+    calls = stack.calls_since(before)
+    assert torch.equal(compiled, stack.forward(*shares))
+    return calls
+
+
 def _cross_boundaries(group):
     from sglang.srt.layers.layernorm import GemmaRMSNorm, RMSNorm
 
@@ -117,7 +180,10 @@ def _cross_boundaries(group):
         "part of a row": Stack(group, RMSNorm(HIDDEN, var_hidden_size=64)).run(),
         "provider": provided.run(),
         "trtllm": provided.run(trtllm_handoff),
-        "provider stays": provided.ffn.fusions is provider and provider.asked,
+        "provider stays": provided.ffn.fusions is provider and list(provider.asked),
+        "graph": _replay(plain),
+        "moe graph": _replay(Stack(group, RMSNorm(HIDDEN), Deferring()), trtllm_handoff),
+        "compiled": _compile(plain),
         "misuse": _misuse_rows(group),
     }
 
@@ -143,7 +209,7 @@ def calls(launcher, llama, tmp_path_factory):
     return first
 
 
-@pytest.mark.parametrize("case", ["plain", "addition", "gemma"])
+@pytest.mark.parametrize("case", ["plain", "addition", "gemma", "graph", "compiled"])
 def test_both_boundaries_are_fused(calls, case):
     assert calls[case] == {"all_reduce_norm": 2}
 
@@ -157,6 +223,10 @@ def test_a_models_own_provider_goes_first_and_we_take_what_it_declines(calls):
     assert calls["provider stays"] == ["ffn", "attention"] * 2
     assert calls["provider"] == {"all_reduce_norm": 1}
     assert calls["trtllm"] == {"moe_finalize_norm": 1}
+
+
+def test_an_moe_handoff_is_fused_in_a_graph(calls):
+    assert calls["moe graph"] == {"all_reduce_norm": 1, "moe_finalize_norm": 1}
 
 
 def test_unsummed_rows_refuse_what_they_cannot_stand_for(calls):

@@ -1,5 +1,6 @@
 """SGLang's whole engine, from its plugin loader to its tokens."""
 
+import json
 import re
 
 import pytest
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from tests.engines.sglang import harness
 from tests.engines.vllm.harness import NEW_TOKENS, SMALL, random_model
 
-pytestmark = pytest.mark.engine
+pytestmark = harness.on_either_machine
 
 LAYERS = SMALL["num_hidden_layers"]
 LOGPROB_ERROR = 0.1 if harness.ON_GPU else 1e-4
@@ -111,6 +112,14 @@ def test_each_fusion_can_be_turned_off(launcher, qwen3_moe, tmp_path, option, st
     run = launcher.generate(qwen3_moe, tmp_path, env=harness.switch(**{option: False}))
     assert_matches_the_unsharded_model(run, qwen3_moe)
     assert_each_step_made(run, **step)
+
+
+def test_looped_layers_get_sums_and_not_rows(launcher, qwen3_moe, tmp_path):
+    """With this anchor the loop's result is its first pass, and so the model's own."""
+    loop = {"start": 0, "end": 1, "anchor_beta": 1.0, "cache_strategy": "first"}
+    run = launcher.generate(qwen3_moe, tmp_path, training_free_loop=json.dumps(loop))
+    assert_matches_the_unsharded_model(run, qwen3_moe)
+    assert run.operations().keys() == {"all_reduce", "all_reduce_norm"}
 
 
 def test_dp_attention_with_attention_subgroups(launcher, qwen3_moe, tmp_path):

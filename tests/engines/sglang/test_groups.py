@@ -1,7 +1,6 @@
 """SGLang's own groups and graph capture, with no model. On a GPU the graphs are CUDA's."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +9,7 @@ from tests.engines.sglang import harness
 from tests.support import device_tensor
 from tests.support.graphs import graph
 
-pytestmark = pytest.mark.engine
-
-HOST = SimpleNamespace(emulate=not harness.ON_GPU)
+pytestmark = harness.on_either_machine
 
 
 @pytest.fixture
@@ -31,7 +28,7 @@ def capture_two_graphs(group):
     with graph_capture():
         for x in inputs:
             group.all_reduce(x)
-            with graph(HOST) as captured:
+            with graph(harness.HOST) as captured:
                 outputs.append(group.all_reduce(x))
             graphs.append(captured)
     return inputs, outputs, graphs
@@ -94,6 +91,7 @@ def _use_the_group(group):
     from sglang.srt.runtime_context import get_parallel
 
     stock, communicator = _stock_attributes[group], group.tpfuse
+    torch.compiler.set_stance("default")
     x = torch.full((3, 8), group.rank_in_group + 1.0, device=group.device)
     compiled = torch.compile(lambda x: group.all_reduce(2 * x) + 1, backend="aot_eager", fullgraph=True)
     sums = {

@@ -1,5 +1,6 @@
-"""SGLang started from its command line, with processes that it spawns as it does in production."""
+"""SGLang started from its command line, with schedulers that load the plugin themselves as in production."""
 
+import runpy
 import sys
 
 import httpx
@@ -8,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engine_plugin import __version__
 from tests.engines.sglang import harness
-from tests.engines.vllm.harness import NEW_TOKENS, SMALL, _process_tree, wait_until
+from tests.engines.vllm.harness import NEW_TOKENS, SMALL, wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -30,19 +31,23 @@ def complete(http, prompt):
     return http.post("/generate", json={"input_ids": prompt, "sampling_params": greedy})
 
 
-def test_server_reports_its_calls(llama, tmp_path, gpu_sharing):
+def _serve(flags):
+    sys.argv[1:] = flags
+    runpy.run_module("sglang.launch_server", run_name="__main__")
+
+
+def test_server_reports_its_calls(launcher, llama, tmp_path):
     port = harness.free_port()
     arguments = harness.engine_arguments(llama, host="127.0.0.1", port=port, enable_metrics=True)
-    command = [sys.executable, "-m", "sglang.launch_server", *harness.flags(arguments)]
-    env = harness.environment(**harness.switch(), TPFUSE_SGLANG_SHIMS_SPAWN="1")
+    env = harness.switch() | {"TPFUSE_SGLANG_SHIMS_START": "forkserver"}
     with (
-        _process_tree(command, tmp_path / "sglang.log", env) as server,
+        launcher.running(tmp_path, _serve, harness.flags(arguments), env=env) as has_ended,
         httpx.Client(
             base_url=f"http://127.0.0.1:{port}", timeout=harness.DEADLINE_S, trust_env=False
         ) as http,
     ):
         wait_until(
-            lambda: "ready to roll" in harness.read_log(tmp_path) or server.poll() is not None,
+            lambda: "ready to roll" in harness.read_log(tmp_path) or has_ended(),
             "SGLang to start",
             harness.DEADLINE_S,
         )

@@ -6,6 +6,7 @@ what tpfuse hooks.
 """
 
 import importlib
+import importlib.metadata
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -38,16 +39,18 @@ _BY_MACHINE = {
     "cpu": {"CUDA_VISIBLE_DEVICES": "", "SGLANG_USE_CPU_ENGINE": "1"},
     "one_gpu": {
         "NCCL_MAX_CTAS": "4",
-        "NCCL_MULTI_RANK_GPU_ENABLE": "1",  # NCCL 2.30 and later
+        "NCCL_MULTI_RANK_GPU_ENABLE": "1",  # NCCL 2.30 and later; see SGLANG_NCCL_SO_PATH
         "NCCL_NVLS_ENABLE": "0",
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
+        "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
     },
 }
 
 
 def environment(machine: Machine) -> dict[str, str]:
     """The variables to add to those of a process that will import SGLang."""
-    stand_ins = str(_HERE / "stand_ins") if machine == "cpu" else None
+    has_kernels = machine != "cpu" and any(importlib.metadata.distributions(name="sglang-kernel"))
+    stand_ins = None if has_kernels else str(_HERE / "stand_ins")
     search_path = [str(_HERE), stand_ins, os.environ.get("PYTHONPATH")]
     return {
         **_COMMON,

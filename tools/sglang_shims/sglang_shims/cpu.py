@@ -31,10 +31,18 @@ def apply() -> None:
     minimax_m2.rms_sumsq_serial = lambda q, k: torch.stack([q.square().sum(1), k.square().sum(1)])
     minimax_m2.rms_apply_serial = _normalize_across_ranks
     _use_triton_runner()
-    if not os.environ.get("TPFUSE_SGLANG_SHIMS_SPAWN"):
-        # Safe with one OpenMP thread, and it spares each process twenty seconds of imports.
-        multiprocessing.set_start_method("fork", force=True)
-        multiprocessing.set_start_method = lambda *_, **__: None
+    torch.compiler.set_stance("force_eager")  # SGLang compiles small helpers, at seconds a process
+    _share_imports()
+
+
+def _share_imports() -> None:
+    """Forking is safe with one OpenMP thread, and spares each process most of its start-up.
+
+    A fork server's children, like spawned ones, inherit no hooks and must load the plugins themselves.
+    """
+    multiprocessing.set_forkserver_preload(["sglang.srt.entrypoints.engine"])
+    multiprocessing.set_start_method(os.environ.get("TPFUSE_SGLANG_SHIMS_START", "fork"), force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
 
 
 def _multiply_row_by_row_if_deterministic(runner: Any) -> None:
