@@ -48,4 +48,4 @@ def _as_received(values: Tensor, codec: str) -> Tensor:
     scaled = blocks * (1 / scale)
     # An integer has no negative zero.
     codes = scaled.to(torch.float8_e4m3fn).float() if codec == "fp8" else scaled.round() + 0.0
-    return (codes * scale).flatten(-2)[..., :width]
+    return torch.mul(codes, scale).flatten(-2)[..., :width]

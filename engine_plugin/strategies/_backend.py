@@ -35,25 +35,31 @@ class Backend:
         if self.world > 1:
             dist.all_reduce(x, group=self.group)
 
-    def all_gather(self, shard: Tensor) -> Tensor:
-        """From a vector of any dtype, a matrix with each rank's in a row."""
-        shards = shard.new_empty((self.world, len(shard)))
-        if len(shard):
-            dist.all_gather(list(shards.view(torch.uint8)), shard.view(torch.uint8), group=self.group)
-        return shards
+    def all_gather(self, x: Tensor, dim: int) -> Tensor:
+        """As bytes, since no backend knows every dtype."""
+        shards = x.new_empty((self.world, x.numel()))
+        if x.numel():
+            dist.all_gather(
+                list(shards.view(torch.uint8)), x.contiguous().view(-1).view(torch.uint8), group=self.group
+            )
+        return shards.view(self.world, *x.shape).movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
-    def reduce_scatter(self, shards: Tensor) -> Tensor:
-        """From a matrix with a row for each rank, the sum over the ranks of this rank's row."""
-        total = shards.new_empty(shards.shape[1:])
-        if len(total):
+    def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
+        shards = self._shards_of(x, dim)
+        total = torch.empty_like(shards[0])
+        if total.numel():
             dist.reduce_scatter(total, list(shards), group=self.group)
         return total
 
-    def exact_reduce_scatter(self, shards: Tensor) -> Tensor:
+    def exact_reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
         """The backend only moves the data, which is then added in rank order."""
+        shards = self._shards_of(x, dim)
         received = torch.empty_like(shards)
         dist.all_to_all_single(received, shards, group=self.group)
         return reference.all_reduce(list(received))
+
+    def _shards_of(self, x: Tensor, dim: int) -> Tensor:
+        return x.unflatten(dim, (self.world, x.shape[dim] // self.world)).movedim(dim, 0).contiguous()
 
     def all_reduce_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
@@ -76,7 +82,7 @@ class Backend:
         total = torch.empty_like(x)
         for start in range(0, x.numel(), _EXACT_CHUNK):
             part = x.view(-1)[start : start + _EXACT_CHUNK]
-            shards = torch.nn.functional.pad(part, (0, -len(part) % self.world)).view(self.world, -1)
-            sums = self.all_gather(self.exact_reduce_scatter(shards))
-            total.view(-1)[start : start + len(part)] = sums.view(-1)[: len(part)]
+            shards = torch.nn.functional.pad(part, (0, -len(part) % self.world))
+            sums = self.all_gather(self.exact_reduce_scatter(shards, 0), 0)
+            total.view(-1)[start : start + len(part)] = sums[: len(part)]
         return total

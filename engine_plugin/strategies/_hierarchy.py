@@ -1,4 +1,4 @@
-"""Allreduce over several islands of peer memory: scatter inside each, the backend between them, gather inside."""
+"""Allreduce over islands of peer memory: scatter inside each, the backend between them, gather inside."""
 
 from functools import lru_cache
 
@@ -54,6 +54,6 @@ class Hierarchy:
     ) -> tuple[ShardKernel, ShardKernel]:
         packs, counted_bytes = shard_bytes // PACK_BYTES, shape.numel() * dtype.itemsize * is_first
         return (
-            ShardKernel(self.launcher, SCATTER, dtype, 1, packs, shape, counted_bytes),
-            ShardKernel(self.launcher, GATHER, dtype, 1, packs, shape, 0),
+            ShardKernel(self.launcher, SCATTER, dtype, 1, packs, shape, 0, counted_bytes),
+            ShardKernel(self.launcher, GATHER, dtype, 1, packs, shape, 0, 0),
         )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine_plugin._formats import round_up
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._channel import Launch
@@ -58,13 +59,14 @@ class ShardKernel:
         runs: int,
         run_packs: int,
         shape: Sequence[int],
+        dim: int,
         counted_bytes: int,
     ) -> None:
-        """The ranks compare `shape`."""
+        """The ranks compare `shape` and `dim`."""
         is_float = dtype in DTYPES
         gather = (_MOVED, "gather_push" if is_float else "gather_raw")
         signature, exchange = gather if method == GATHER else (Signature(dtype), "scatter_push")
-        header = _abi.Header.of(method, SHARD_STRATEGY, dtype, math.prod(shape), (dtype, tuple(shape), runs))
+        header = _abi.Header.of(method, SHARD_STRATEGY, dtype, math.prod(shape), (dtype, tuple(shape), dim))
         self._run_packs = max(run_packs, 1)  # the kernel divides by it
         self._launches: list[Launch] = launcher.cut(
             signature, exchange, runs * run_packs, header, counted_bytes
@@ -101,13 +103,14 @@ class Shards:
     def run(self, method: str, x: Tensor, dim: int, strategy: str | None) -> Tensor:
         dispatcher, route = self._dispatcher, self.route(method, x, dim, strategy)
         is_capturing = dispatcher.enter_stream()
-        if route.kernel is not None and not route.is_ragged:
+        if route.kernel is None:
+            dispatcher.require_backend(is_capturing)
+            result = self._through_backend(method, x.detach(), dim % x.dim())
+        elif route.is_ragged:
+            result = self._padded(method, x.detach(), route, route.kernel)
+        else:
             x, result = _buffers.packed(x), x.new_empty(route.shape)
             route.kernel.run(x.data_ptr(), result.data_ptr())
-        else:
-            if route.kernel is None:
-                dispatcher.require_backend(is_capturing)
-            result = self._line_up(method, x.detach(), route)
         dispatcher.methods[method] += 1
         if route.reason:
             dispatcher.fallbacks[route.reason] += 1
@@ -158,29 +161,31 @@ class Shards:
             x.dtype,
             runs,
             -(-run_bytes // PACK_BYTES),
-            (*x.shape[:dim], 1, *x.shape[dim:]),
+            x.shape,
+            dim % x.dim(),
             x.nbytes,
         )
         return route._replace(kernel=kernel, is_ragged=is_ragged)
 
-    def _line_up(self, method: str, x: Tensor, route: _Route) -> Tensor:
-        """Through a matrix with one shard a row."""
-        world, runs, run_values = self._world, route.runs, route.run_values
+    def _through_backend(self, method: str, x: Tensor, dim: int) -> Tensor:
+        dispatcher, backend = self._dispatcher, self._dispatcher.backend
+        dispatcher.backend_traffic.update(calls=1, bytes=x.nbytes)
         if method == GATHER:
-            shards = self._exchange(method, x.reshape(-1), route).unflatten(1, (runs, run_values))
-            return shards.transpose(0, 1).reshape(route.shape).contiguous()
-        shards = x.reshape(runs, world, run_values).transpose(0, 1).flatten(1)
-        return self._exchange(method, shards, route).view(route.shape)
+            return backend.all_gather(x, dim)
+        is_exact = dispatcher.deterministic and x.is_floating_point()
+        return backend.exact_reduce_scatter(x, dim) if is_exact else backend.reduce_scatter(x, dim)
 
-    def _exchange(self, method: str, x: Tensor, route: _Route) -> Tensor:
-        dispatcher, values = self._dispatcher, x.shape[-1]
-        if route.kernel is None:
-            dispatcher.backend_traffic.update(calls=1, bytes=x.nbytes)
-            backend, is_exact = dispatcher.backend, dispatcher.deterministic and x.is_floating_point()
-            scatter = backend.exact_reduce_scatter if is_exact else backend.reduce_scatter
-            return (backend.all_gather if method == GATHER else scatter)(x.contiguous())
-        padded = x.new_zeros((*x.shape[:-1], values + -values % (PACK_BYTES // x.itemsize)))
-        padded[..., :values] = x
-        result = padded.new_empty((self._world, len(padded)) if method == GATHER else padded.shape[1:])
-        route.kernel.run(padded.data_ptr(), result.data_ptr())
-        return result[..., :values]
+    def _padded(self, method: str, x: Tensor, route: _Route, kernel: ShardKernel) -> Tensor:
+        """Through a matrix with one shard a row, each padded to whole packs."""
+        world, runs, run_values = self._world, route.runs, route.run_values
+        values = runs * run_values
+        width = round_up(values, PACK_BYTES // x.itemsize)
+        shard, shards = x.new_zeros(width), x.new_zeros((world, width))
+        whole = shards[:, :values].unflatten(1, (runs, run_values)).transpose(0, 1)
+        if method == GATHER:
+            shard[:values] = x.reshape(-1)
+            kernel.run(shard.data_ptr(), shards.data_ptr())
+            return whole.reshape(route.shape).contiguous()
+        whole.copy_(x.reshape(whole.shape))
+        kernel.run(shards.data_ptr(), shard.data_ptr())
+        return shard[:values].view(route.shape)

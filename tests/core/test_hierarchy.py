@@ -7,12 +7,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 import torch.distributed as dist
-from engine_plugin.memory._groups import subgroup
 
 from engine_plugin import CollectiveError, CollectiveTimeout, Unsupported, reference
 from engine_plugin.cli._nccl import FIRST_TO_SHARE_A_GPU
 from engine_plugin.kernels._emulator import EmulatedRuntime
 from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.memory._groups import subgroup
 from engine_plugin.strategies import _islands
 from engine_plugin.strategies._backend import Backend
 from tests.support.cases import BF16, FP16, FP32, Case, assert_same_bits, new_communicator, pattern, pretend
