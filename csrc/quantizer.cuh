@@ -5,7 +5,7 @@
 #include <row_reducer.cuh>
 #include <tile.cuh>
 
-enum class Quant { kNone, kStaticFp8, kTokenFp8, kGroupFp8, kGroupFp8Pow2, kNvfp4 };
+enum class Quant { kNone, kStaticFp8, kTokenFp8, kGroupFp8, kGroupFp8Pow2, kNvfp4, kMxfp8 };
 
 template <u32 N>
 DEVICE float amax(const float* values) {
@@ -92,8 +92,9 @@ class Quantizer {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       if constexpr (S::kQuant == Quant::kNvfp4) {
         store_codes<E2m1>(tile, v, divide(values[v], fp4_group_scale(tile, v, largest[v]), largest[v]));
-      } else if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Pow2) {
-        const float reciprocal = 1.0f / fp8_group_scale(tile, v, largest[v]);
+      } else if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Pow2 || kIsMx) {
+        const float reciprocal =
+            1.0f / (kIsMx ? mx_scale(tile, v, largest[v]) : fp8_group_scale(tile, v, largest[v]));
         UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[v][i] *= reciprocal;
         store_codes<E4m3>(tile, v, values[v]);
       } else {
@@ -104,10 +105,10 @@ class Quantizer {
 
   // The swizzled layouts pad the tokens to a whole tile, and a GEMM reads that padding.
   DEVICE void zero_padding_rows() const {
-    if constexpr (S::kQuant == Quant::kNvfp4 && kTileRows > 1) {
+    if constexpr (kTileRows > 1) {
       const u32 used = params_.total_rows % kTileRows;
       if (used == 0 || params_.first_row + params_.rows < params_.total_rows) return;
-      constexpr u32 kTileWords = kTileRows * kFp4Words;
+      constexpr u32 kTileWords = kTileRows * kBlockWords;
       u32* words = static_cast<u32*>(params_.scale_out) + u64(params_.total_rows / kTileRows) * kTileWords;
       for (u32 w = ptx::block_index() * S::kThreads + ptx::thread_index(); w < kTileWords;
            w += ptx::grid_blocks() * S::kThreads) {
@@ -120,7 +121,10 @@ class Quantizer {
  private:
   using Dtype = typename S::Dtype;
   static constexpr u32 kTileRows = S::kScaleTileRows;  // 1 in the linear layout
-  static constexpr u32 kFp4Groups = S::kHidden / 16, kFp4Words = ceil_div(kFp4Groups, 4);
+  static constexpr bool kIsMx = S::kQuant == Quant::kMxfp8;
+  // NVFP4 and MXFP8 have one byte of scale for a block of values.
+  static constexpr u32 kBlockValues = kIsMx ? 32 : 16, kBlockPacks = kBlockValues / kLanes<Dtype>;
+  static constexpr u32 kBlocks = S::kHidden / kBlockValues, kBlockWords = ceil_div(kBlocks, 4);
 
   static DEVICE float over(u32 amax_bits, float divisor) {
     return divide<1>({{ptx::float_of(amax_bits)}}, divisor, ptx::float_of(amax_bits))[0];
@@ -128,6 +132,10 @@ class Quantizer {
 
   static DEVICE float fp8_scale(u32 amax_bits, float smallest) {
     return larger(over(amax_bits, E4m3::kLargest), smallest);
+  }
+
+  static DEVICE u32 exponent_above(float scale) {
+    return smaller((magnitude_bits(scale) + 0x7fffffu) >> 23, 255u);
   }
 
   DEVICE u64 scale_offset(const Tile<S>& tile, u32 column) const {
@@ -148,7 +156,7 @@ class Quantizer {
   DEVICE float fp8_group_scale(const Tile<S>& tile, u32 v, float largest) const {
     constexpr u32 kGroupPacks = 128 / kLanes<Dtype>;
     float scale = fp8_scale(reduce_lanes<kGroupPacks>(ptx::bits_of(largest), Max{}), 1e-10f);
-    const u32 exponent = smaller((magnitude_bits(scale) + 0x7fffffu) >> 23, 255u);
+    const u32 exponent = exponent_above(scale);
     if constexpr (S::kQuant == Quant::kGroupFp8Pow2) scale = ptx::float_of(exponent << 23);
     const u32 group = tile.column(v) / kGroupPacks;
     if (tile.holds(v) && tile.column(v) % kGroupPacks == 0) {
@@ -162,21 +170,30 @@ class Quantizer {
     return scale;
   }
 
+  DEVICE void store_block_scale(const Tile<S>& tile, u32 v, u32 code) const {
+    const u32 block = tile.column(v) / kBlockPacks, token = tile.token();
+    if (!tile.holds(v) || tile.column(v) % kBlockPacks != 0) return;
+    if constexpr (kTileRows == 1) {
+      static_cast<u8*>(params_.scale_out)[u64(token) * kBlocks + block] = u8(code);
+    } else {
+      const u32 place = kTileRows == 128 ? token % 32 * 4 + token % 128 / 32 : token % kTileRows;
+      const u64 word = (u64(token / kTileRows) * kBlockWords + block / 4) * kTileRows + place;
+      store_scale_byte<kBlocks>(static_cast<u32*>(params_.scale_out) + word, block, code);
+    }
+  }
+
+  DEVICE float mx_scale(const Tile<S>& tile, u32 v, float largest) const {
+    const float peak = ptx::float_of(reduce_lanes<kBlockPacks>(ptx::bits_of(largest), Max{}));
+    const u32 exponent = larger(exponent_above(peak / E4m3::kLargest), 1u);
+    store_block_scale(tile, v, exponent);
+    return ptx::float_of(exponent << 23);
+  }
+
   // `largest` already includes the global scale.
   DEVICE float fp4_group_scale(const Tile<S>& tile, u32 v, float largest) const {
-    constexpr u32 kGroupPacks = 16 / kLanes<Dtype>;
     const u32 code =
-        E4m3::pair(over(reduce_lanes<kGroupPacks>(ptx::bits_of(largest), Max{}), E2m1::kLargest), 0.0f);
-    const u32 group = tile.column(v) / kGroupPacks, token = tile.token();
-    if (tile.holds(v) && tile.column(v) % kGroupPacks == 0) {
-      if constexpr (kTileRows == 1) {
-        static_cast<u8*>(params_.scale_out)[u64(token) * kFp4Groups + group] = u8(code);
-      } else {
-        const u32 place = kTileRows == 128 ? token % 32 * 4 + token % 128 / 32 : token % kTileRows;
-        const u64 word = (u64(token / kTileRows) * kFp4Words + group / 4) * kTileRows + place;
-        store_scale_byte<kFp4Groups>(static_cast<u32*>(params_.scale_out) + word, group, code);
-      }
-    }
+        E4m3::pair(over(reduce_lanes<kBlockPacks>(ptx::bits_of(largest), Max{}), E2m1::kLargest), 0.0f);
+    store_block_scale(tile, v, code);
     // A group too small for any scale becomes zeros.
     return code ? E4m3::value(code) : ptx::float_of(0x7f800000u);
   }

@@ -8,7 +8,9 @@ import torch
 
 FP8_GROUP = 128
 FP4_GROUP = 16
-FP4_TILE_ROWS = {"linear": 1, "128x4": 128, "8x4": 8}
+MX_GROUP = 32
+BLOCK_SCALED = ("nvfp4", "mxfp8")  # the formats whose scales are bytes, and may lie in tiles
+SCALE_TILE_ROWS = {"linear": 1, "128x4": 128, "8x4": 8}
 
 
 class Layout(NamedTuple):
@@ -28,7 +30,9 @@ def round_up(value: int, multiple: int) -> int:
 
 def group_size(kind: str) -> int:
     """What the hidden size must be a multiple of."""
-    return {"group_fp8": FP8_GROUP, "group_fp8_pow2": FP8_GROUP, "nvfp4": FP4_GROUP}.get(kind, 1)
+    return {"group_fp8": FP8_GROUP, "group_fp8_pow2": FP8_GROUP, "nvfp4": FP4_GROUP, "mxfp8": MX_GROUP}.get(
+        kind, 1
+    )
 
 
 def quantized_layouts(shape: Sequence[int], kind: str, layout: str) -> tuple[Layout, Layout | None]:
@@ -38,12 +42,13 @@ def quantized_layouts(shape: Sequence[int], kind: str, layout: str) -> tuple[Lay
     if hidden % group:
         raise ValueError(f"quant: {kind} needs a hidden size that is a multiple of {group}, not {hidden}")
     groups = hidden // group
-    if kind == "nvfp4":
-        rows = FP4_TILE_ROWS[layout]
-        scales = (round_up(tokens, rows), groups if rows == 1 else round_up(groups, 4))
-        return Layout((*shape[:-1], hidden // 2), torch.uint8), Layout(scales, torch.float8_e4m3fn)
-
     codes = Layout(tuple(shape), torch.float8_e4m3fn)
+    if kind in BLOCK_SCALED:
+        rows = SCALE_TILE_ROWS[layout]
+        scales = (round_up(tokens, rows), groups if rows == 1 else round_up(groups, 4))
+        if kind == "mxfp8":
+            return codes, Layout(scales, torch.uint8)
+        return Layout((*shape[:-1], hidden // 2), torch.uint8), Layout(scales, torch.float8_e4m3fn)
     if kind == "static_fp8":
         return codes, None
     if kind == "token_fp8":

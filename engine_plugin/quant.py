@@ -13,6 +13,7 @@ _LAYOUTS = {
     "group_fp8": ("row", "column", "padded_column"),
     "group_fp8_pow2": ("row", "column", "padded_column", "ue8m0"),
     "nvfp4": ("linear", "128x4", "8x4"),
+    "mxfp8": ("linear", "128x4"),
 }
 
 
@@ -46,6 +47,11 @@ class Quant:
     ) -> Self:
         """E4M3 with one scale for 128 values: fp32 or, in the "ue8m0" layout, packed powers of two."""
         return cls("group_fp8_pow2" if power_of_two or layout == "ue8m0" else "group_fp8", layout)
+
+    @classmethod
+    def mxfp8(cls, layout: Literal["linear", "128x4"] = "128x4") -> Self:
+        """E4M3 with one power of two, as a UE8M0 byte, for 32 values."""
+        return cls("mxfp8", layout)
 
     @classmethod
     def nvfp4(cls, global_scale: torch.Tensor, layout: Literal["linear", "128x4", "8x4"] = "128x4") -> Self:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine_plugin._formats import FP4_GROUP, FP4_TILE_ROWS, FP8_GROUP, quantized_layouts
+from engine_plugin._formats import FP4_GROUP, FP8_GROUP, MX_GROUP, SCALE_TILE_ROWS, quantized_layouts
 from engine_plugin.quant import Quant
 
 __all__ = ["NormResult", "all_reduce", "moe_finalize", "moe_reduce", "quantize", "rms_norm", "sink"]
@@ -109,7 +109,9 @@ def quantize(norm: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
     values = norm.float().reshape(-1, norm.shape[-1])
     if quant.kind == "nvfp4":
         assert quant.scale is not None
-        codes, scale = _nvfp4(values, quant.scale.reshape(()), FP4_TILE_ROWS[quant.layout])
+        codes, scale = _nvfp4(values, quant.scale.reshape(()), SCALE_TILE_ROWS[quant.layout])
+    elif quant.kind == "mxfp8":
+        codes, scale = _mxfp8(values, SCALE_TILE_ROWS[quant.layout])
     elif quant.scale is not None:
         codes, scale = _e4m3(values / quant.scale.reshape(())), quant.scale
     elif quant.kind == "token_fp8":
@@ -140,10 +142,22 @@ def _fp8_scale(values: Tensor, smallest: float) -> Tensor:
     return _divide(values.abs().amax(-1, keepdim=True), _E4M3_MAX).clamp(min=smallest)
 
 
+def _exponent_above(scale: Tensor) -> Tensor:
+    """The biased exponent of the least power of two that is not below `scale`."""
+    return (((scale.view(torch.int32).long() & 0x7FFFFFFF) + 0x7FFFFF) >> 23).clamp(max=255).int()
+
+
+def _mxfp8(values: Tensor, tile_rows: int) -> tuple[Tensor, Tensor]:
+    groups = values.unflatten(1, (-1, MX_GROUP))
+    exponent = _exponent_above(_fp8_scale(groups, torch.finfo(torch.float32).tiny))
+    codes = _e4m3(groups / (exponent << 23).view(torch.float32))
+    return codes, _swizzle(exponent.squeeze(2).to(torch.uint8), tile_rows)
+
+
 def _group_fp8(values: Tensor, quant: Quant) -> tuple[Tensor, Tensor]:
     groups = values.unflatten(1, (-1, FP8_GROUP))
     scale = _fp8_scale(groups, 1e-10).squeeze(2)
-    exponent = (((scale.view(torch.int32).long() & 0x7FFFFFFF) + 0x7FFFFF) >> 23).clamp(max=255).int()
+    exponent = _exponent_above(scale)
     if quant.kind == "group_fp8_pow2":
         scale = (exponent << 23).view(torch.float32)
     # By the reciprocal, so that ties fall as they do in vLLM's own op for this format.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from engine_plugin._formats import FP4_TILE_ROWS
+from engine_plugin._formats import SCALE_TILE_ROWS
 
 PACK_BYTES = 16
 WARP = 32
@@ -102,7 +102,7 @@ class KernelSpec(NamedTuple):
             "Packs": geometry.packs,
             "Team": geometry.team,
             "TopK": source.top_k,
-            "ScaleTileRows": FP4_TILE_ROWS.get(sink.layout, 1),
+            "ScaleTileRows": SCALE_TILE_ROWS.get(sink.layout, 1),
         }
         switches = {
             "Loops": geometry.loops,

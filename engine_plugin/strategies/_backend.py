@@ -59,7 +59,7 @@ class Backend:
         return reference.all_reduce(list(received))
 
     def _shards_of(self, x: Tensor, dim: int) -> Tensor:
-        return x.unflatten(dim, (self.world, x.shape[dim] // self.world)).movedim(dim, 0).contiguous()
+        return torch.unflatten(x, dim, (self.world, x.shape[dim] // self.world)).movedim(dim, 0).contiguous()
 
     def all_reduce_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float

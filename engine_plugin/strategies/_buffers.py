@@ -9,6 +9,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from engine_plugin._formats import BLOCK_SCALED
 from engine_plugin.kernels._spec import PACK_BYTES
 from engine_plugin.strategies._operation import OUTPUTS, Inputs, Operation, require
 
@@ -55,7 +56,7 @@ def writable(operation: Operation, inputs: Inputs, given: Outputs) -> Outputs:
     ]
 
     def is_writable(place: int, tensor: Tensor) -> bool:
-        takes_strides = place == SCALE and operation.signature.sink.quant != "nvfp4"
+        takes_strides = place == SCALE and operation.signature.sink.quant not in BLOCK_SCALED
         if not takes_strides and (not tensor.is_contiguous() or tensor.data_ptr() % PACK_BYTES):
             return False
         return all(

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from engine_plugin.memory._registration import GraphRegistry, Registration
+from engine_plugin.memory._symmetric import free_unused
 from engine_plugin.strategies._dispatcher import Dispatcher
 
 
@@ -45,6 +46,7 @@ class Graphs:
             self._open = self._dispatcher.registry = None
         # A row must not change under a replay that is still running.
         self._synchronize()
+        free_unused()
         registration = self.registry.commit()
         self.counts.update(registered=registration.registered, staged=registration.staged)
         self._live.append(registration)

@@ -181,7 +181,7 @@ class Shards:
         values = runs * run_values
         width = round_up(values, PACK_BYTES // x.itemsize)
         shard, shards = x.new_zeros(width), x.new_zeros((world, width))
-        whole = shards[:, :values].unflatten(1, (runs, run_values)).transpose(0, 1)
+        whole = torch.unflatten(shards[:, :values], 1, (runs, run_values)).transpose(0, 1)
         if method == GATHER:
             shard[:values] = x.reshape(-1)
             kernel.run(shard.data_ptr(), shards.data_ptr())

@@ -66,6 +66,8 @@ CASES = [
     Case(
         2880, FP16, "moe_reduce", top_k=3, expert_weights=FP16, shared=False, routed_scale=1.5, extremes=True
     ),
+    Case(1056, quant="mxfp8:128x4", extremes=True),
+    Case(96, FP32, quant="mxfp8:linear", extremes=True),
 ]
 WORLDS = (2, 3, 4, 2, 8)
 

@@ -88,6 +88,16 @@ def test_fp4_scales_lie_at_their_offsets_and_the_padding_is_zero(layout):
     assert torch.equal(swizzled.flatten(), expected)
 
 
+def test_mxfp8_scales_are_the_least_powers_of_two_that_fit():
+    norm = torch.randn(5, 96, generator=torch.Generator().manual_seed(0)) * torch.logspace(-9, 9, 5)[:, None]
+    codes, exponents = reference.quantize(norm, Quant.mxfp8("linear"))
+    scales = exponents.view(torch.float8_e8m0fnu).float()
+    peaks = norm.unflatten(1, (3, 32)).abs().amax(2) / scales
+    assert ((peaks > 224) & (peaks <= 448)).all()
+    assert torch.equal(codes.float(), (norm / scales.repeat_interleave(32, 1)).to(codes.dtype).float())
+    assert reference.quantize(norm, Quant.mxfp8())[1].shape == (128, 4)
+
+
 def test_ue8m0_scales_are_the_next_powers_of_two():
     norm = torch.tensor([448.0, 449, 224, 0, 3]).repeat_interleave(128).expand(3, -1)
     codes, packed = reference.quantize(norm, Quant.group_fp8("ue8m0"))

@@ -1,0 +1,19 @@
+"""Print each codec's error on seeded normal values: `python -m benchmarks.codec_error`.
+
+It runs the definition that the kernels match bit for bit, so it needs no GPU.
+"""
+
+import torch
+
+from engine_plugin import _codecs, reference
+
+if __name__ == "__main__":
+    print("| Codec | 2 ranks | 8 ranks |\n|---|---|---|")
+    parts = list(torch.randn(8, 128, 8192, generator=torch.Generator().manual_seed(0)).bfloat16())
+    for codec in ("none", *_codecs.CODECS):
+        errors = []
+        for some in (parts[:2], parts):
+            true = torch.stack(some).double().sum(0)
+            total = reference.all_reduce(some) if codec == "none" else _codecs.all_reduce(some, codec)
+            errors.append(f"{(total - true).norm() / true.norm():.2%}")
+        print(f"| {codec} | {' | '.join(errors)} |")
