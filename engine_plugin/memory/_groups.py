@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from typing import Self
+from typing import Self, cast
 
 import torch
 import torch.distributed as dist
@@ -34,7 +34,7 @@ class OwnedGroup:
                 group._set_default_backend(backend_type)
                 for device_type in (device_type for device_type in backends if backends[device_type] == kind):
                     group._register_backend(torch.device(device_type), backend_type, backend)
-        group._set_group_name(c10d.GroupName(name))
+        group._set_group_name(cast("c10d.GroupName", name))
         # Enough for `get_rank`, `get_backend` and `get_backend_config`. The group stays out of torch's list
         # of names, whose length goes into the names of later groups and so must be equal in all processes.
         config = ",".join(f"{device_type}:{kind}" for device_type, kind in sorted(backends.items()))
