@@ -1,6 +1,7 @@
 """Process groups of our own making. Unlike torch's `new_group`, they need nothing from other processes."""
 
 import secrets
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Self, cast
@@ -13,6 +14,8 @@ from torch.distributed import distributed_c10d as c10d
 from engine_plugin.memory._bootstrap import Bootstrap
 
 Backends = Mapping[str, str]  # by device type, as in {"cpu": "gloo", "cuda": "nccl"}
+
+_SHUTDOWN_WAIT_S = 3.0
 
 
 class OwnedGroup:
@@ -56,7 +59,10 @@ class OwnedGroup:
         if group is not None:
             for table in (c10d._world.pg_map, c10d._world.pg_backend_config, c10d._world.pg_group_ranks):
                 table.pop(group, None)
-            group.shutdown()
+            # NCCL waits until every graph that holds one of its calls is gone, and engines free theirs later.
+            closer = threading.Thread(target=group.shutdown, name="tpfuse-group-shutdown", daemon=True)
+            closer.start()
+            closer.join(_SHUTDOWN_WAIT_S)
 
     def __enter__(self) -> Self:
         return self

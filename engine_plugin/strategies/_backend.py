@@ -39,9 +39,8 @@ class Backend:
         """As bytes, since no backend knows every dtype."""
         shards = x.new_empty((self.world, x.numel()))
         if x.numel():
-            dist.all_gather(
-                list(shards.view(torch.uint8)), x.contiguous().view(-1).view(torch.uint8), group=self.group
-            )
+            own = x.contiguous().as_strided((x.numel(),), (1,))
+            dist.all_gather(list(shards.view(torch.uint8)), own.view(torch.uint8), group=self.group)
         return shards.view(self.world, *x.shape).movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
     def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:

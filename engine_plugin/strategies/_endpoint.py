@@ -26,7 +26,7 @@ from engine_plugin.memory._topology import Topology, discover
 from engine_plugin.memory._workspace import Workspace, transports_for
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._dispatcher import Dispatcher
-from engine_plugin.strategies._exchanges import HIERARCHICAL, SHARD_STRATEGY, usable_exchanges
+from engine_plugin.strategies._exchanges import EXCHANGES, HIERARCHICAL, SHARD_STRATEGY, usable_exchanges
 from engine_plugin.strategies._graphs import Graphs
 from engine_plugin.strategies._islands import Islands, obstacle_to_hierarchy
 from engine_plugin.strategies._launcher import Launcher
@@ -240,6 +240,12 @@ class Endpoint:
             dispatcher.adopt(admitted, None)
             self._start_afresh()
         dispatcher.adopt(tuple(name for name in admitted if self._passes(name, tests[name])), None)
+        if self.workspace.multicast_address and not any(
+            EXCHANGES[name].multicasts for name in dispatcher.admitted
+        ):
+            # A switch has few of these, and waking would have to make it again.
+            bootstrap.step("releasing the multicast object", self.workspace.drop_multicast)
+            self._start_afresh()
         if not dispatcher.admitted:
             self._drop_workspace()
             return "; ".join(self.refused.values())

@@ -29,7 +29,7 @@ class Hierarchy:
     def __init__(self, launcher: Launcher, between: Backend, device: torch.device, shard_bytes: int) -> None:
         self.launcher, self.between = launcher, between
         with torch.inference_mode(False):
-            self._buffer = torch.zeros(PACK_BYTES + shard_bytes, dtype=torch.uint8, device=device)
+            self._buffer = torch.empty(PACK_BYTES + shard_bytes, dtype=torch.uint8, device=device)
         self._chunk_bytes = shard_bytes * launcher.world
         self._kernels = lru_cache(_REMEMBERED_SIZES)(self._make_kernels)
         launcher.channel.set_alarm(self._buffer.data_ptr())

@@ -103,6 +103,8 @@ class Shards:
     def run(self, method: str, x: Tensor, dim: int, strategy: str | None) -> Tensor:
         dispatcher, route = self._dispatcher, self.route(method, x, dim, strategy)
         is_capturing = dispatcher.enter_stream()
+        if x.is_conj() or x.is_neg():  # a view whose bytes are not its values
+            x = x.resolve_conj().resolve_neg()
         if route.kernel is None:
             dispatcher.require_backend(is_capturing)
             result = self._through_backend(method, x.detach(), dim % x.dim())

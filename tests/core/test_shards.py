@@ -89,6 +89,9 @@ def odd_inputs(ctx):
     )
     marker = torch.full((8,), -1, dtype=torch.int16, device=ctx.device).view(BF16)
     assert comm.all_gather(marker).isnan().all() and comm.reduce_scatter(marker.repeat(2)).isnan().all()
+    lazy = torch.full((2,), 1j, device=ctx.device).conj()
+    assert comm.all_gather(lazy).tolist() == [-1j] * 4
+    assert comm.all_gather(torch.ones(1, 5, device=ctx.device)[:, 0], strategy="backend").tolist() == [1, 1]
     counts = comm.reduce_scatter(torch.arange(4, device=ctx.device))
     assert counts.tolist() == [4 * ctx.rank, 4 * ctx.rank + 2]
     comm.check()
