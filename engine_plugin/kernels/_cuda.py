@@ -9,14 +9,13 @@ from cuda.bindings import driver as cuda
 
 from engine_plugin._cache import Cache
 from engine_plugin.kernels import _nvrtc
-from engine_plugin.kernels._runtime import Runtime
-from engine_plugin.kernels._spec import KernelSpec
+from engine_plugin.kernels._runtime import Kernel, Runtime
 from engine_plugin.memory._cuda_driver import CudaDriver, check
 
 OLDEST_ARCH = 80
 
 # Modules are never unloaded: a captured graph may outlive its communicator, and the next one reuses them.
-_modules: dict[tuple[int, KernelSpec], Any] = {}
+_modules: dict[tuple[int, Kernel], Any] = {}
 
 
 class CudaRuntime(Runtime):
@@ -49,7 +48,7 @@ class CudaRuntime(Runtime):
     def _compile(self, code: str) -> bytes:
         return _nvrtc.compile_kernel(code, self._arch)
 
-    def _load(self, spec: KernelSpec, binary: bytes) -> Any:
+    def _load(self, spec: Kernel, binary: bytes) -> Any:
         key = self._index, spec
         if key not in _modules:
             with self._current():
@@ -65,7 +64,7 @@ class CudaRuntime(Runtime):
             _modules[key] = function
         return _modules[key]
 
-    def _prepare(self, function: Any, spec: KernelSpec, grid: int) -> Any:
+    def _prepare(self, function: Any, spec: Kernel, grid: int) -> Any:
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = spec.geometry.block, 1, 1

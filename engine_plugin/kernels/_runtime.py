@@ -3,16 +3,39 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 
 from engine_plugin._cache import Cache, key_of
 from engine_plugin.kernels._sources import source_hash
-from engine_plugin.kernels._spec import KernelSpec
 from engine_plugin.memory._driver import Driver
 
 _COMPILER_THREADS = 4
+
+
+class Block(Protocol):
+    @property
+    def block(self) -> int:
+        """Its threads."""
+
+    @property
+    def blocks_per_sm(self) -> int: ...
+
+
+class Kernel(Protocol):
+    """What names one compiled kernel. It must be hashable, and its one argument is a Params."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def geometry(self) -> Block: ...
+
+    @property
+    def cluster(self) -> int: ...
+
+    def code(self) -> str: ...
 
 
 class Runtime(ABC):
@@ -22,22 +45,22 @@ class Runtime(ABC):
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._functions: dict[KernelSpec, Any] = {}
+        self._functions: dict[Kernel, Any] = {}
 
-    def load(self, specs: Sequence[KernelSpec]) -> None:
+    def load(self, specs: Sequence[Kernel]) -> None:
         """Compile, or find in the cache, and load whichever of these are not loaded yet."""
         missing = [spec for spec in dict.fromkeys(specs) if spec not in self._functions]
         with ThreadPoolExecutor(_COMPILER_THREADS) as pool:
             for spec, binary in zip(missing, pool.map(self._binary, missing), strict=True):
                 self._functions[spec] = self._load(spec, binary)
 
-    def prepare(self, spec: KernelSpec, grid: int) -> Any:
+    def prepare(self, spec: Kernel, grid: int) -> Any:
         """What `launch` takes."""
         if spec not in self._functions:
             self.load([spec])
         return self._prepare(self._functions[spec], spec, grid)
 
-    def _binary(self, spec: KernelSpec) -> bytes:
+    def _binary(self, spec: Kernel) -> bytes:
         code = spec.code()
         name = f"{spec.name}-{key_of(source_hash(), self._compiler(), code)}"
         return self._cache.read_or_make(name, lambda: self._compile(code))
@@ -50,10 +73,10 @@ class Runtime(ABC):
     def _compile(self, code: str) -> bytes: ...
 
     @abstractmethod
-    def _load(self, spec: KernelSpec, binary: bytes) -> Any: ...
+    def _load(self, spec: Kernel, binary: bytes) -> Any: ...
 
     @abstractmethod
-    def _prepare(self, function: Any, spec: KernelSpec, grid: int) -> Any: ...
+    def _prepare(self, function: Any, spec: Kernel, grid: int) -> Any: ...
 
     @abstractmethod
     def enter_stream(self) -> bool:

@@ -1,0 +1,156 @@
+// The all-to-all over peer memory. A block reads its tiles of the input where they lie, codes them and stores
+// them in the peers' workspaces. Then it moves what the same block of each peer has stored here to the output.
+//
+// Slots. A launch covers the same run of tiles of every message. Each pair of a tile and a distance from
+// sender to receiver has a slot in the receiver's workspace, and slots go to blocks in turn. All ranks have
+// one grid, so a slot has one writer, block b of one peer, and one reader, block b here.
+//
+// Flags. The payload may hold any bits, so it cannot be its own flag. After its stores a block passes a
+// barrier, then one thread a peer stores the epoch to that peer with release order. That thread later polls
+// its own flag with acquire order, and the block passes a second barrier before it loads a slot. Barrier,
+// release, acquire, barrier is a chain of synchronisation at system scope, so the stores to a slot happen
+// before the loads from it. A block in which any thread has failed, and so held back a store, sets no flag.
+//
+// Reuse. Slots and flags both come in two sets, by the epoch's parity. Every launch trades headers with every
+// peer, whether or not it has data for it, so by the argument in call.cuh a set is written again only after
+// its reader's kernel has ended. Nothing needs clearing: an old flag holds an older epoch.
+//
+// Progress. A block sends all it has before it waits, and waits only for its partners' sends.
+#pragma once
+
+#include <all_to_all/codec.cuh>
+#include <all_to_all/route.cuh>
+#include <call.cuh>
+
+template <class S>
+class AllToAll {
+  using Codec = typename S::Codec;
+  using Tile = Array<Coded, S::kDepth>;
+  static_assert(S::kDepth == 4, "a thread's scales travel as one pack");
+  static_assert(S::kWorld <= S::kThreads);
+
+ public:
+  static DEVICE void run(const Params& params) {
+    // It never lets the next kernel start early: that one would take SMs from the work that this overlaps.
+    ptx::wait_for_earlier_kernels();
+    AllToAll(params).exchange();
+  }
+
+ private:
+  static constexpr u32 kPeers = S::kWorld - 1;
+  static constexpr u32 kSlotPacks = (S::kDepth + Codec::kScaled) * S::kThreads;
+
+  DEVICE explicit AllToAll(const Params& params) : arguments_(params), call_(params) {}
+
+  DEVICE void exchange() {
+    const u32 slots = arguments_.tiles * kPeers, blocks = ptx::grid_blocks();
+    call_.greet(0);
+    call_.check_in(0);
+    for (u32 slot = ptx::block_index(); slot < slots; slot += blocks) send(slot);
+    signal();
+    // While the flags travel. The last blocks have the fewest slots, so they go first.
+    for (u32 i = blocks - 1 - ptx::block_index(); i < arguments_.tiles; i += blocks) keep(i);
+    await();
+    for (u32 slot = ptx::block_index(); slot < slots; slot += blocks) receive(slot);
+    call_.finish();
+  }
+
+  DEVICE void send(u32 slot) const {
+    const u32 peer = (call_.rank() + distance(slot)) % S::kWorld, tile = arguments_.first_tile + slot / kPeers;
+    const Box& box = arguments_.route.sent[peer];
+    if (!Units<S>::exist(arguments_, box, tile)) return;
+    const Units<S> units(arguments_, box, arguments_.x_strides, tile);
+    const Tile coded = read(units);
+    Pack* packs = address(peer, slot);
+    Pack scales;
+    UNROLL for (u32 v = 0; v < S::kDepth; ++v) {
+      ptx::store_system(packs + unit_place(v), coded[v].pack, units.holds(v) && !call_.failed());
+      scales.word[v] = coded[v].scale;
+    }
+    if constexpr (Codec::kScaled) {
+      const bool leads_row = ptx::thread_index() % arguments_.row_lanes == 0;
+      ptx::store_system(packs + scales_place(), scales, leads_row && units.holds(0) && !call_.failed());
+    }
+  }
+
+  // This rank's own part is coded too, so that a result does not depend on where the tokens were.
+  DEVICE void keep(u32 tile_of_launch) const {
+    const u32 tile = arguments_.first_tile + tile_of_launch;
+    const Box &from = arguments_.route.sent[call_.rank()], &to = arguments_.route.received[call_.rank()];
+    if (!Units<S>::exist(arguments_, from, tile)) return;
+    const Tile coded = read(Units<S>(arguments_, from, arguments_.x_strides, tile));
+    write(Units<S>(arguments_, to, arguments_.out_strides, tile), coded);
+  }
+
+  DEVICE void receive(u32 slot) const {
+    const u32 peer = (call_.rank() + S::kWorld - distance(slot)) % S::kWorld;
+    const u32 tile = arguments_.first_tile + slot / kPeers;
+    const Box& box = arguments_.route.received[peer];
+    if (!Units<S>::exist(arguments_, box, tile)) return;
+    const Units<S> units(arguments_, box, arguments_.out_strides, tile);
+    const Pack* packs = address(call_.rank(), slot);
+    Pack scales = {};
+    if (Codec::kScaled && units.holds(0)) scales = ptx::load_system(packs + scales_place());
+    Tile coded;
+    UNROLL for (u32 v = 0; v < S::kDepth; ++v) {
+      coded[v] = {all_ones(), scales.word[v]};  // after a failure, a NaN in either form
+      if (units.holds(v) && !call_.failed()) coded[v].pack = ptx::load_system(packs + unit_place(v));
+    }
+    write(units, coded);
+  }
+
+  DEVICE Tile read(const Units<S>& units) const {
+    Array<typename Codec::Unit, S::kDepth> loaded;
+    UNROLL for (u32 v = 0; v < S::kDepth; ++v) {
+      UNROLL for (u32 p = 0; p < Codec::kUnitPacks; ++p) {
+        loaded[v][p] = ptx::load_once(arguments_.x + units.offset(v, p), units.holds(v));
+      }
+    }
+    Tile coded;
+    UNROLL for (u32 v = 0; v < S::kDepth; ++v) coded[v] = Codec::encode(loaded[v], arguments_.row_lanes);
+    return coded;
+  }
+
+  DEVICE void write(const Units<S>& units, const Tile& coded) const {
+    UNROLL for (u32 v = 0; v < S::kDepth; ++v) {
+      if (!units.holds(v)) continue;
+      const typename Codec::Unit unit = Codec::decode(coded[v]);
+      UNROLL for (u32 p = 0; p < Codec::kUnitPacks; ++p) arguments_.out[units.offset(v, p)] = unit[p];
+    }
+  }
+
+  DEVICE void signal() {
+    call_.sync_block();
+    if (is_envoy() && !call_.failed()) {
+      ptx::store_release(flag(call_.control(ptx::thread_index()), call_.rank()), token());
+    }
+  }
+
+  DEVICE void await() {
+    if (is_envoy()) {
+      const u32 peer = ptx::thread_index();
+      const u64* theirs = flag(call_.own_control(), peer);
+      call_.wait([&] { return ptx::load_acquire(theirs) == token(); }, [&] { return peer; });
+    }
+    call_.sync_block();
+  }
+
+  // Slots alternate between the two kinds of buffer that a workspace has for each parity.
+  DEVICE Pack* address(u32 rank, u32 slot) const {
+    char* buffer = call_.params().workspaces[rank] + call_.buffer_offset(slot % 2);
+    return reinterpret_cast<Pack*>(buffer) + slot / 2 * kSlotPacks;
+  }
+
+  DEVICE u64* flag(Control& control, u32 sender) const {
+    return &control.flags[ptx::block_index()][call_.epoch() % 2][sender];
+  }
+
+  static DEVICE u32 distance(u32 slot) { return 1 + slot % kPeers; }
+  static DEVICE u32 unit_place(u32 v) { return v * S::kThreads + ptx::thread_index(); }
+  DEVICE u32 scales_place() const { return S::kDepth * S::kThreads + ptx::thread_index() / arguments_.row_lanes; }
+  DEVICE bool is_envoy() const { return ptx::thread_index() < S::kWorld && ptx::thread_index() != call_.rank(); }
+  DEVICE u64 token() const { return call_.epoch() + 1; }  // never zero, as a fresh flag is
+
+  const Arguments<S> arguments_;
+  Call<S> call_;
+};

@@ -1,0 +1,101 @@
+"""Running a transfer beside the caller's work.
+
+All that a transfer touches is allocated on the caller's stream, and held until that stream has waited for the
+transfer. `Tensor.record_stream` would do too, but a capture then keeps every such tensor until its end.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine_plugin.kernels._emulator import EmulatedRuntime
+
+# So that a transfer gets the next free SMs, ahead of the rest of a GEMM's blocks.
+_HIGH_PRIORITY = -1
+
+
+class Work(NamedTuple):
+    """A transfer that is ready to start. `launch` holds the tensors that it touches."""
+
+    out: Tensor
+    launch: Callable[[], None]
+
+
+class _InFlight(NamedTuple):
+    origin: torch.cuda.Stream
+    work: Work
+
+
+class Transfer:
+    """An all-to-all that has started. Its input must not change until `wait`."""
+
+    def __init__(self, work: Work, side: torch.cuda.Stream | None, check: Callable[[], None]) -> None:
+        self._in_flight: _InFlight | None = None
+        self._done: torch.cuda.Event | None = None
+        self._out, self._check = work.out, check
+        if side is None:
+            work.launch()
+            return
+        origin = torch.cuda.current_stream(side.device)
+        side.wait_stream(origin)
+        try:
+            with torch.cuda.stream(side):
+                work.launch()
+        finally:
+            self._done, self._in_flight = side.record_event(), _InFlight(origin, work)
+
+    def wait(self) -> Tensor:
+        """Make the current stream, not the host, wait for the result, and return it.
+
+        Raises:
+            CollectiveError: If the communicator is already known to have failed.
+        """
+        if self._done is not None:
+            current = torch.cuda.current_stream(self._out.device)
+            if self._in_flight is None or current != self._in_flight.origin:
+                current.wait_event(self._done)
+            self._let_go()
+        self._check()
+        return self._out
+
+    def _let_go(self) -> None:
+        if self._in_flight is not None and self._done is not None:
+            self._in_flight.origin.wait_event(self._done)
+            self._in_flight = None
+
+    def __del__(self) -> None:
+        self._let_go()
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return EmulatedRuntime.recording is not None
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def side_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """A stream on the same SMs as the current one, which may be a green context's. A CPU has none."""
+    if device.type == "cpu":
+        return None
+    from cuda.bindings import driver as cuda
+
+    status, green_context = cuda.cuStreamGetGreenCtx(torch.cuda.current_stream(device).cuda_stream)
+    return _stream_of(device, 0 if status else int(green_context))
+
+
+@functools.cache
+def _stream_of(device: torch.device, green_context: int) -> torch.cuda.Stream:
+    """One for all communicators, so that two of these kernels never hold SMs at the same time."""
+    if not green_context:
+        return torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
+    from cuda.bindings import driver as cuda
+
+    from engine_plugin.memory._cuda_driver import check
+
+    flags = int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    stream: Any = check(cuda.cuGreenCtxStreamCreate(cuda.CUgreenCtx(green_context), flags, _HIGH_PRIORITY))
+    return torch.cuda.ExternalStream(int(stream), device)
