@@ -82,8 +82,8 @@ class _Row(NamedTuple):
 class PushKernel:
     """Only facts that all ranks share go into a launch's grid, chunks and header."""
 
-    def __init__(self, channel: Channel, rank: int, world: int, sms: int, workspace_bytes: int) -> None:
-        self._channel, self._rank, self._world = channel, rank, world
+    def __init__(self, channel: Channel, world: int, sms: int, workspace_bytes: int) -> None:
+        self._channel, self._world = channel, world
         self._blocks = min(sms, _abi.MAX_BLOCKS)
         self._buffer_bytes = buffer_bytes(workspace_bytes)
         if not all(map(self._tiles_a_launch, all_specs(world))):

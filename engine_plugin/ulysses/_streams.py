@@ -6,7 +6,7 @@ transfer. `Tensor.record_stream` would do too, but a capture then keeps every su
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from engine_plugin.kernels._emulator import EmulatedRuntime
 
 # So that a transfer gets the next free SMs, ahead of the rest of a GEMM's blocks.
 _HIGH_PRIORITY = -1
+
+Result = TypeVar("Result")
 
 
 class Work(NamedTuple):
@@ -53,6 +55,8 @@ class Transfer:
         Raises:
             CollectiveError: If the communicator is already known to have failed.
         """
+        if torch.compiler.is_dynamo_compiling():
+            return untraced(self.wait)
         if self._done is not None:
             current = torch.cuda.current_stream(self._out.device)
             if self._in_flight is None or current != self._in_flight.origin:
@@ -68,6 +72,12 @@ class Transfer:
 
     def __del__(self) -> None:
         self._let_go()
+
+
+def untraced(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call it between two of torch.compile's graphs. As a decorator, `disable` would import the compiler."""
+    result: Result = torch.compiler.disable(function)(*arguments)
+    return result
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -1,0 +1,174 @@
+"""The public calls. This is the one file that reaches into the communicator."""
+
+import logging
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from engine_plugin.communicator import Communicator
+from engine_plugin.errors import SetupError, Unsupported
+from engine_plugin.kernels._spec import DTYPES
+from engine_plugin.strategies._exchanges import BACKEND
+from engine_plugin.ulysses import _backend
+from engine_plugin.ulysses._agreement import Agreement
+from engine_plugin.ulysses._layout import HeadSplit, Layout, checked_head_split
+from engine_plugin.ulysses._push import Push
+from engine_plugin.ulysses._route import Direction, Route, Routes
+from engine_plugin.ulysses._streams import Transfer, is_capturing, side_stream, untraced
+
+PUSH = "push"
+
+_log = logging.getLogger("tpfuse")
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# The kernels number a tensor's rows in 32 bits.
+_MOST_ROWS = 1 << 31
+
+
+class Ulysses:
+    """Making one is collective, and so is every call: all ranks make the same calls in the same order.
+
+    It lives as long as the communicator, whose `check`, `set_timeout`, `suspend`, `resume` and `close` cover it.
+    Calls are not differentiable. docs/ulysses.md has the details.
+
+    Args:
+        max_sms: The most SMs that a transfer may fill. By default half of what the communicator may.
+    """
+
+    def __init__(
+        self, comm: Communicator, *, max_sms: int | None = None, _all_to_all: _backend.AllToAll | None = None
+    ) -> None:
+        if not isinstance(comm, Communicator):
+            raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
+        if max_sms is not None and (type(max_sms) is not int or max_sms < 1):
+            raise ValueError(f"max_sms must be a positive integer or None, not {max_sms!r}")
+        self._comm, self._lock, self._require_usable = comm, comm._lock, comm._require_usable
+        endpoint = comm._endpoint
+        group = endpoint.dispatcher.backend.group
+        self._all_to_all = _all_to_all or partial(dist.all_to_all_single, group=group)
+        self._backend_is_capturable = endpoint.dispatcher.backend.capturable
+        self._agreement = Agreement(endpoint.bootstrap, group, comm.device)
+        self._routes, self._side = Routes(comm.rank), side_stream(comm.device)
+        self._push: Push | None = None
+        self._why_no_push = ""
+        with self._lock:
+            self._require_usable()
+            endpoint.bootstrap.agree("the all-to-all's options", {"max_sms": max_sms})
+            try:
+                self._push = Push(endpoint, comm.device, max_sms)
+            except SetupError as error:
+                self._why_no_push = str(error)
+                if comm.rank == 0 and comm.world_size > 1:
+                    _log.warning("tpfuse leaves every all-to-all to the backend: %s", error)
+
+    @property
+    def strategies(self) -> tuple[str, ...]:
+        """Those that work on this group, of "push" and "backend". A call takes the first that can serve it."""
+        return (BACKEND,) if self._push is None else (PUSH, BACKEND)
+
+    def layout(self, x: Tensor, heads: HeadSplit = "uneven") -> Layout:
+        """Exchange the lengths of the ranks' shards. The host waits for the peers, so keep the result.
+
+        Args:
+            x: This rank's `[batch, tokens, heads, head_size]`. Only its shape and dtype are read.
+            heads: "uneven" splits as `torch.tensor_split` does. "padded" gives each rank the rounded-up share
+                until none is left. Or a count for each rank.
+
+        Raises:
+            ValueError: On every rank, if they disagree on anything but the number of tokens.
+        """
+        if torch.compiler.is_dynamo_compiling():
+            return untraced(self.layout, x, heads)
+        _require_four_dimensions(x)
+        heads = checked_head_split(heads)
+        with self._lock:
+            self._require_usable()
+            if is_capturing(self._comm.device):
+                raise RuntimeError("a graph cannot capture layout(), which waits on the host; call it earlier")
+            return self._agreement.layout(x, heads)
+
+    def to_heads(self, x: Tensor, layout: Layout, *, fp8: bool = False, strategy: str | None = None) -> Transfer:
+        """Start `[batch, own tokens, all heads, head_size] -> [batch, all tokens, own heads, head_size]`.
+
+        Args:
+            fp8: Send E4M3 with one scale a token and head. The result has the dtype of `x` all the same.
+        """
+        return self._start("to_heads", x, layout, fp8, strategy)
+
+    def to_tokens(self, x: Tensor, layout: Layout, *, fp8: bool = False, strategy: str | None = None) -> Transfer:
+        """Start the inverse of `to_heads`."""
+        return self._start("to_tokens", x, layout, fp8, strategy)
+
+    def _start(self, direction: Direction, x: Tensor, layout: Layout, fp8: bool, strategy: str | None) -> Transfer:
+        if torch.compiler.is_dynamo_compiling():
+            return untraced(self._start, direction, x, layout, fp8, strategy)
+        device = self._comm.device
+        with self._lock:
+            self._require_usable()
+            self._check_arguments(x, layout, fp8)
+            capturing = is_capturing(device)
+            route = self._routes.get(layout, direction, capturing)
+            if x.shape != route.x_shape:
+                raise ValueError(
+                    f"x is {list(x.shape)}, but with this layout {direction} takes {list(route.x_shape)} "
+                    f"on rank {self._comm.rank}"
+                )
+            push = self._choose(route, fp8, strategy, capturing)
+            values, table = _plain(x, as_integers=not fp8), route.table(device, capturing)
+            if push is None:
+                work = _backend.prepare(self._all_to_all, values, route, table, fp8, capturing)
+            else:
+                work = push.kernel.prepare(values, route, table, fp8)
+            return Transfer(work._replace(out=work.out.view(x.dtype)), self._side, self._raise_known_failure)
+
+    def _check_arguments(self, x: Tensor, layout: Layout, fp8: bool) -> None:
+        comm = self._comm
+        _require_four_dimensions(x)
+        if not isinstance(layout, Layout):
+            raise TypeError(f"layout must be a Layout, as Ulysses.layout returns, not {type(layout).__name__}")
+        if len(layout.tokens) != comm.world_size:
+            raise ValueError(f"layout is for {len(layout.tokens)} ranks, but the group has {comm.world_size}")
+        if max(layout.batch, 1) * max(sum(layout.tokens), 1) * max(sum(layout.heads), 1) >= _MOST_ROWS:
+            raise ValueError("layout: batch x tokens x heads must be below 2^31")
+        if x.device != comm.device:
+            raise ValueError(f"x is on {x.device}, but the communicator is on {comm.device}")
+        if x.dtype != layout.dtype:
+            raise TypeError(f"x is {x.dtype}, but the layout is for {layout.dtype}")
+        if not isinstance(fp8, bool):
+            raise TypeError(f"fp8 must be True or False, not {fp8!r}")
+        if fp8 and x.dtype not in DTYPES:
+            raise TypeError(f"fp8 needs x in bfloat16, float16 or float32, not {x.dtype}")
+
+    def _choose(self, route: Route, fp8: bool, strategy: str | None, capturing: bool) -> Push | None:
+        """None is the backend."""
+        if strategy not in (None, PUSH, BACKEND):
+            raise ValueError(f"strategy must be {PUSH!r}, {BACKEND!r} or None, not {strategy!r}")
+        if strategy != BACKEND:
+            why_not = self._why_no_push if self._push is None else self._push.kernel.why_not(route, fp8)
+            if not why_not:
+                return self._push
+            if strategy == PUSH:
+                raise Unsupported(f"{PUSH} cannot serve this call: {why_not}")
+        if capturing and not self._backend_is_capturable:
+            raise Unsupported("this call needs the backend, and a graph can capture only NCCL")
+        return None
+
+    def _raise_known_failure(self) -> None:
+        if failure := self._comm._failure():
+            raise failure
+
+
+def _require_four_dimensions(x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested or x.is_quantized:
+        raise TypeError("x must be a dense tensor, not a sparse, nested or quantized one")
+    if x.dim() != 4:
+        raise ValueError(f"x must be [batch, tokens, heads, head_size], not {list(x.shape)}")
+
+
+def _plain(x: Tensor, as_integers: bool) -> Tensor:
+    """A tensor whose memory holds its values. Every copy of an integer keeps its bits."""
+    x = x.detach().resolve_conj().resolve_neg()
+    return x.view(_INTEGERS.get(x.itemsize, x.dtype)) if as_integers else x
