@@ -1,5 +1,6 @@
 // The all-to-all over peer memory. A block reads its tiles of the input where they lie, codes them and stores
-// them in the peers' workspaces. Then it moves what the same block of each peer has stored here to the output.
+// them in the peers' workspaces. Then it moves what the same block of each peer has stored here to the
+// output.
 //
 // Slots. A launch covers the same run of tiles of every message. Each pair of a tile and a distance from
 // sender to receiver has a slot in the receiver's workspace, and slots go to blocks in turn. All ranks have
@@ -56,7 +57,8 @@ class AllToAll {
   }
 
   DEVICE void send(u32 slot) const {
-    const u32 peer = (call_.rank() + distance(slot)) % S::kWorld, tile = arguments_.first_tile + slot / kPeers;
+    const u32 peer = (call_.rank() + distance(slot)) % S::kWorld,
+              tile = arguments_.first_tile + slot / kPeers;
     const Box& box = arguments_.route.sent[peer];
     if (!Units<S>::exist(arguments_, box, tile)) return;
     const Units<S> units(arguments_, box, arguments_.x_strides, tile);
@@ -147,8 +149,12 @@ class AllToAll {
 
   static DEVICE u32 distance(u32 slot) { return 1 + slot % kPeers; }
   static DEVICE u32 unit_place(u32 v) { return v * S::kThreads + ptx::thread_index(); }
-  DEVICE u32 scales_place() const { return S::kDepth * S::kThreads + ptx::thread_index() / arguments_.row_lanes; }
-  DEVICE bool is_envoy() const { return ptx::thread_index() < S::kWorld && ptx::thread_index() != call_.rank(); }
+  DEVICE u32 scales_place() const {
+    return S::kDepth * S::kThreads + ptx::thread_index() / arguments_.row_lanes;
+  }
+  DEVICE bool is_envoy() const {
+    return ptx::thread_index() < S::kWorld && ptx::thread_index() != call_.rank();
+  }
   DEVICE u64 token() const { return call_.epoch() + 1; }  // never zero, as a fresh flag is
 
   const Arguments<S> arguments_;

@@ -1,4 +1,4 @@
-"""Makes cache-dit's Ulysses context parallelism use `engine_plugin.ulysses`. docs/ulysses.md has an example."""
+"""Makes cache-dit's Ulysses context parallelism use `engine_plugin.ulysses`; see docs/ulysses.md."""
 
 import importlib.metadata
 import logging
@@ -22,7 +22,9 @@ __all__ = ["check", "disable", "enable"]
 _TESTED = ("1.5.3",)
 _PRIMITIVES = "cache_dit.distributed.core._distributed_primitives"
 _SEAMS = (
-    *members(f"{_PRIMITIVES}:_All2AllComm.", "group", "_q_impl", "_k_impl", "_v_impl", "_o_impl", "_lse_impl"),
+    *members(
+        f"{_PRIMITIVES}:_All2AllComm.", "group", "_q_impl", "_k_impl", "_v_impl", "_o_impl", "_lse_impl"
+    ),
     *members(f"{_PRIMITIVES}:_all_to_all_single_", "qkv_custom_heads", "o_custom_heads"),
 )
 
@@ -167,7 +169,9 @@ class _Adapter:
         local_sequence_length: int,
     ) -> Tensor:
         ours, heads = self._group(group, x), sum(head_split_sizes)
-        tokens = ours.exchange_lengths("grouped", _result_of(x, local_sequence_length, heads), head_split_sizes)
+        tokens = ours.exchange_lengths(
+            "grouped", _result_of(x, local_sequence_length, heads), head_split_sizes
+        )
         return ours.ulysses.to_tokens(x, ours.layout(x, tokens, heads, head_split_sizes)).wait()
 
 

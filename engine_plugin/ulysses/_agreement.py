@@ -17,7 +17,7 @@ class Agreement:
         self._device = torch.device("cpu") if "cpu:" in dist.get_backend_config(group) else device
 
     def layout(self, x: Tensor, heads: HeadSplit) -> Layout:
-        """One small all-gather, of the lengths and a digest of all else. The texts follow only if those differ."""
+        """One small all-gather, of the lengths and a digest of all else. Texts follow if those differ."""
         batch, tokens, all_heads, head_size = x.shape
         text = f"[{batch}, tokens, {all_heads}, {head_size}] of {x.dtype} with heads={heads!r}"
         digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
@@ -28,6 +28,8 @@ class Agreement:
             dist.all_gather(list(gathered), own, group=self._group)
         lengths, digests = gathered.T.tolist()
         if len(set(digests)) > 1:
-            raise ValueError(f"x: the ranks disagree on more than tokens: {by_rank(self._bootstrap.gather(text))}")
+            raise ValueError(
+                f"x: the ranks disagree on more than tokens: {by_rank(self._bootstrap.gather(text))}"
+            )
         counts = split_heads(all_heads, self._bootstrap.size, heads)
         return Layout(batch=batch, tokens=tuple(lengths), heads=counts, head_size=head_size, dtype=x.dtype)

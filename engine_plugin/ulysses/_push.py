@@ -1,4 +1,4 @@
-"""The "push" strategy's workspace and channel, from set-up to teardown. Every step of set-up ends in a vote."""
+"""The "push" strategy's workspace and channel, from set-up to teardown. Each step of set-up is a vote."""
 
 import logging
 from functools import partial
@@ -17,7 +17,7 @@ _log = logging.getLogger("tpfuse")
 
 
 class Push:
-    """Construction is collective. It raises `SetupError` on every rank, or joins the endpoint on every rank."""
+    """Construction is collective. On every rank alike, it raises `SetupError` or joins the endpoint."""
 
     def __init__(self, endpoint: Endpoint, device: torch.device, max_sms: int | None) -> None:
         launcher, theirs = endpoint.dispatcher.launcher, endpoint.workspace

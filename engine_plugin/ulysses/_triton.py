@@ -1,7 +1,7 @@
 """Triton kernels that pack a tensor for the backend's all-to-all and unpack what comes back.
 
-E4M3 and bf16 are converted by integer arithmetic, as in csrc/minifloat.cuh. Triton has no E4M3 before sm_89, and
-its interpreter rounds both formats in ways of its own.
+E4M3 and bf16 are converted by integer arithmetic, as in csrc/minifloat.cuh. Triton has no E4M3 before sm_89,
+and its interpreter rounds both formats in ways of its own.
 """
 
 from collections.abc import Sequence

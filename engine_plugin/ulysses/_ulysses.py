@@ -29,7 +29,7 @@ _MOST_ROWS = 1 << 31
 class Ulysses:
     """Making one is collective, and so is every call: all ranks make the same calls in the same order.
 
-    It lives as long as the communicator, whose `check`, `set_timeout`, `suspend`, `resume` and `close` cover it.
+    The communicator's `check`, `set_timeout`, `suspend`, `resume` and `close` cover it.
     Calls are not differentiable. docs/ulysses.md has the details.
 
     Args:
@@ -64,7 +64,7 @@ class Ulysses:
 
     @property
     def strategies(self) -> tuple[str, ...]:
-        """Those that work on this group, of "push" and "backend". A call takes the first that can serve it."""
+        """Those that work on this group, of "push" and "backend". A call takes the first that can."""
         return (BACKEND,) if self._push is None else (PUSH, BACKEND)
 
     def layout(self, x: Tensor, heads: HeadSplit = "uneven") -> Layout:
@@ -85,10 +85,14 @@ class Ulysses:
         with self._lock:
             self._require_usable()
             if is_capturing(self._comm.device):
-                raise RuntimeError("a graph cannot capture layout(), which waits on the host; call it earlier")
+                raise RuntimeError(
+                    "a graph cannot capture layout(), which waits on the host; call it earlier"
+                )
             return self._agreement.layout(x, heads)
 
-    def to_heads(self, x: Tensor, layout: Layout, *, fp8: bool = False, strategy: str | None = None) -> Transfer:
+    def to_heads(
+        self, x: Tensor, layout: Layout, *, fp8: bool = False, strategy: str | None = None
+    ) -> Transfer:
         """Start `[batch, own tokens, all heads, head_size] -> [batch, all tokens, own heads, head_size]`.
 
         Args:
@@ -96,11 +100,15 @@ class Ulysses:
         """
         return self._start("to_heads", x, layout, fp8, strategy)
 
-    def to_tokens(self, x: Tensor, layout: Layout, *, fp8: bool = False, strategy: str | None = None) -> Transfer:
+    def to_tokens(
+        self, x: Tensor, layout: Layout, *, fp8: bool = False, strategy: str | None = None
+    ) -> Transfer:
         """Start the inverse of `to_heads`."""
         return self._start("to_tokens", x, layout, fp8, strategy)
 
-    def _start(self, direction: Direction, x: Tensor, layout: Layout, fp8: bool, strategy: str | None) -> Transfer:
+    def _start(
+        self, direction: Direction, x: Tensor, layout: Layout, fp8: bool, strategy: str | None
+    ) -> Transfer:
         if torch.compiler.is_dynamo_compiling():
             return untraced(self._start, direction, x, layout, fp8, strategy)
         device = self._comm.device
@@ -126,7 +134,9 @@ class Ulysses:
         comm = self._comm
         _require_four_dimensions(x)
         if not isinstance(layout, Layout):
-            raise TypeError(f"layout must be a Layout, as Ulysses.layout returns, not {type(layout).__name__}")
+            raise TypeError(
+                f"layout must be a Layout, as Ulysses.layout returns, not {type(layout).__name__}"
+            )
         if len(layout.tokens) != comm.world_size:
             raise ValueError(f"layout is for {len(layout.tokens)} ranks, but the group has {comm.world_size}")
         if max(layout.batch, 1) * max(sum(layout.tokens), 1) * max(sum(layout.heads), 1) >= _MOST_ROWS:

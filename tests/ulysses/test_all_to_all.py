@@ -29,7 +29,9 @@ def attention(q, k, v):
     """In fp64, one head at a time, so that a head's bits cannot depend on which others are beside it."""
     out = torch.empty_like(q, dtype=torch.float64)
     for head in range(q.shape[2]):
-        out[:, :, head] = scaled_dot_product_attention(*(x[:, :, head].double().contiguous() for x in (q, k, v)))
+        out[:, :, head] = scaled_dot_product_attention(
+            *(x[:, :, head].double().contiguous() for x in (q, k, v))
+        )
     return out.to(q.dtype)
 
 
