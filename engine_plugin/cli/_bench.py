@@ -10,7 +10,8 @@ from pydantic import ByteSize, Field, PositiveInt, model_validator
 
 from engine_plugin._files import Options
 from engine_plugin.cli import _bench_report
-from engine_plugin.cli._cases import DTYPES, DtypeName, Op, Shape
+from engine_plugin.cli._all_to_all import AllToAllBench
+from engine_plugin.cli._cases import DTYPES, HEAD_SIZE, DtypeName, Op, Shape
 from engine_plugin.cli._measure import Mode, arms_of, measure
 from engine_plugin.cli._output import Failure, check_outputs, progress_bar, publish
 from engine_plugin.cli._ranks import Launch, Rank, is_reporter, run_ranks
@@ -21,6 +22,8 @@ Several = Annotated[list[Item], Field(min_length=1)]
 TOKENS, HIDDEN = [1, 8, 32, 128, 512], [8192]
 EMULATED_TOKENS, EMULATED_HIDDEN = [1, 5], [256]
 FP8_GROUP = 128
+# The tokens and hidden size of FLUX.1's attention at 1024x1024, and of Wan 14B's at 480p and 81 frames.
+DIFFUSION_SHAPES = [(4608, 24 * HEAD_SIZE), (32760, 40 * HEAD_SIZE)]
 
 
 class Sweep(Options):
@@ -37,12 +40,17 @@ class Sweep(Options):
     def _refuse_partial_groups(self) -> Self:
         if "fp8-group" in self.ops and any(hidden % FP8_GROUP for hidden in self.hidden or ()):
             raise ValueError(f"fp8-group needs hidden sizes that are multiples of {FP8_GROUP}")
+        if "ulysses" in self.ops and any(hidden % HEAD_SIZE for hidden in self.hidden or ()):
+            raise ValueError(f"ulysses needs hidden sizes that are whole heads of {HEAD_SIZE}")
         return self
 
     def shapes(self, emulate: bool) -> list[Shape]:
         shapes = []
         hiddens = self.hidden or (EMULATED_HIDDEN if emulate else HIDDEN)
         for op, dtype, hidden in itertools.product(self.ops, self.dtypes, hiddens):
+            if op == "ulysses" and not (emulate or self.tokens or self.sizes or self.hidden):
+                shapes += [Shape(op, *size, dtype) for size in DIFFUSION_SHAPES]
+                continue
             by_size = [math.ceil(size / (hidden * DTYPES[dtype].itemsize)) for size in self.sizes or ()]
             tokens = by_size or self.tokens or (EMULATED_TOKENS if emulate else TOKENS)
             shapes += [Shape(op, count, hidden, dtype) for count in sorted(set(tokens))]
@@ -90,5 +98,9 @@ def _sweep(sweep: Sweep, shapes: list[Shape], rank: Rank) -> None:
         arms = arms_of(rank, comm, sweep.strategies)
         can_capture = rank.on_gpu and (rank.nccl is not None or len(comm.strategies) > 1)
         modes: list[Mode] = sweep.modes if can_capture else ["eager"]
+        all_to_all = functools.cache(functools.partial(AllToAllBench, rank, comm))
         for shape in shapes:
-            rank.report("rows", measure(rank, comm, shape, arms, modes, sweep.gemm))
+            if shape.op == "ulysses":
+                rank.report("rows", all_to_all().measure(shape, modes, sweep.gemm))
+            else:
+                rank.report("rows", measure(rank, comm, shape, arms, modes, sweep.gemm))

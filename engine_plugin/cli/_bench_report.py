@@ -6,13 +6,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from engine_plugin.cli._all_to_all import PERMUTED
 from engine_plugin.cli._cases import OP_TITLES
 from engine_plugin.cli._measure import DEFAULT, Row
 from engine_plugin.cli._output import plot_grid, print_table, size_text
 from engine_plugin.strategies._exchanges import BACKEND
+from engine_plugin.ulysses._ulysses import PUSH
 
 _STYLES = {
     BACKEND: {"color": "black", "marker": "s", "markersize": 4},
+    PERMUTED: {"color": "black", "marker": "D", "markersize": 4},
     DEFAULT: {"color": "tab:red", "marker": "o", "markersize": 4, "linewidth": 2.5, "zorder": 1.9},
 }
 _COLOURS = ("tab:blue", "tab:green", "tab:orange", "tab:purple", "tab:cyan", "tab:brown", "tab:olive")
@@ -50,12 +53,15 @@ def show_table(title: str, rows: list[Row], machine: dict[str, Any]) -> None:
         cells = {row["arm"]: row for row in group}
         line = {"shape": f"{tokens}x{hidden}", "size": size_text(size)}
         line |= {_name(arm, machine): _cell(cells[arm]) for arm in arms}
-        line["default took"] = ", ".join(cells[DEFAULT].get("served_by", "-"))
+        yardstick, main = (BACKEND, DEFAULT) if DEFAULT in cells else (PERMUTED, PUSH)
+        if main == DEFAULT:
+            line["default took"] = ", ".join(cells[main].get("served_by", "-"))
         if machine["nccl"]:
-            theirs, ours = cells[BACKEND]["us"] or 0, cells[DEFAULT]["us"] or 0
-            line["NCCL / default"] = f"{theirs / ours:.2f}x" if min(theirs, ours) > 0 else "-"
-        if "gemm_us" in cells[DEFAULT]:
-            line["GEMM alone"] = f"{cells[DEFAULT]['gemm_us']:.2f}"
+            theirs, ours = cells[yardstick]["us"] or 0, cells[main]["us"] or 0
+            ratio = f"{theirs / ours:.2f}x" if min(theirs, ours) > 0 else "-"
+            line[f"{_name(yardstick, machine)} / {main}"] = ratio
+        if "gemm_us" in cells[main]:
+            line["GEMM alone"] = f"{cells[main]['gemm_us']:.2f}"
         lines.append(line)
     print_table(title, list(lines[0]), [list(line.values()) for line in lines])
 
@@ -69,7 +75,8 @@ def _cell(row: Row) -> str:
 
 
 def _name(arm: str, machine: dict[str, Any]) -> str:
-    return arm if arm != BACKEND else "NCCL" if machine["nccl"] else "gloo"
+    backend = "NCCL" if machine["nccl"] else "gloo"
+    return {BACKEND: backend, PERMUTED: f"permute + {backend}"}.get(arm, arm)
 
 
 def _unit(report: dict[str, Any]) -> str:

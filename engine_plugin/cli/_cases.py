@@ -12,7 +12,7 @@ from engine_plugin import reference
 from engine_plugin.communicator import Communicator
 from engine_plugin.quant import Quant
 
-Op = Literal["plain", "norm", "fp8", "fp8-token", "fp8-group", "moe"]
+Op = Literal["plain", "norm", "fp8", "fp8-token", "fp8-group", "moe", "ulysses"]
 DtypeName = Literal["bf16", "fp16", "fp32"]
 Outputs = tuple[torch.Tensor, ...]
 
@@ -24,9 +24,11 @@ OP_TITLES = {
     "fp8-token": "allreduce + norm + per-token FP8",
     "fp8-group": "allreduce + norm + group FP8",
     "moe": "MoE finalize + allreduce + norm",
+    "ulysses": "Ulysses all-to-all, there and back",
 }
 EPS = 1e-6
 TOP_K = 8
+HEAD_SIZE = 128
 _POOL_SIZE = 262_147  # A prime, so that no two rows repeat each other.
 
 
@@ -122,10 +124,14 @@ class Case:
         return self._outputs(reference.sink(total, data["residual"], data["weight"], EPS, quant=self._quant))
 
     def _random(self, key: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        """Normal values that depend on `key` alone. A GPU's own generator differs from model to model."""
-        count = math.prod(shape)
-        values = _pool(self._device).roll(zlib.crc32(key.encode()) % _POOL_SIZE)[:count].to(dtype)
-        return values.repeat(math.ceil(count / _POOL_SIZE))[:count].view(shape)
+        return random_values(key, self._device, dtype, *shape)
+
+
+def random_values(key: str, device: torch.device, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """Normal values that depend on `key` alone. A GPU's own generator differs from model to model."""
+    count = math.prod(shape)
+    values = _pool(device).roll(zlib.crc32(key.encode()) % _POOL_SIZE)[:count].to(dtype)
+    return values.repeat(math.ceil(count / _POOL_SIZE))[:count].view(shape)
 
 
 @functools.cache

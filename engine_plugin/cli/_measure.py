@@ -3,8 +3,8 @@
 import functools
 import itertools
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol
 
 import torch
 
@@ -29,6 +29,16 @@ GEMM_COLUMNS = 1024
 CACHED_BYTES_LIMIT = 3 << 30
 
 
+class Checked(Protocol):
+    """What a measurement needs of a case."""
+
+    shape: Shape
+    inputs: dict[str, torch.Tensor]
+
+    def change_data(self) -> None: ...
+    def is_right(self, outputs: Sequence[torch.Tensor], exact: bool) -> bool: ...
+
+
 def arms_of(rank: Rank, comm: Communicator, forced: Sequence[str] | None = None) -> list[str]:
     """On a GPU the backend is an arm only when it is NCCL: gloo's time would flatter us."""
     ours = [name for name in comm.strategies if name != BACKEND and (forced is None or name in forced)]
@@ -43,13 +53,21 @@ def measure(
     modes: Sequence[Mode],
     gemm: bool = False,
 ) -> list[Row]:
-    """Collective. A row's `us` is the median run's time a call, on the slowest rank; None in the emulator."""
     case = Case(shape, rank.index, rank.size, rank.device)
+    return measure_calls(
+        rank, comm, case, {arm: _call_of(rank, comm, case, arm) for arm in arms}, modes, gemm
+    )
+
+
+def measure_calls(
+    rank: Rank, comm: Communicator, case: Checked, arms: Mapping[str, Call], modes: Sequence[Mode], gemm: bool
+) -> list[Row]:
+    """Collective. A row's `us` is the median run's time a call, on the slowest rank; None in the emulator."""
+    shape = case.shape
     between = _gemm(case) if gemm else lambda: ()
     facts = {**shape._asdict(), "bytes": shape.bytes, "ranks": rank.size}
     calls, refusals = {}, {}
-    for arm in arms:
-        call = _call_of(rank, comm, case, arm)
+    for arm, call in arms.items():
         rank.settle()
         try:
             call()  # Compiles and loads, which a capture must not.
@@ -86,7 +104,7 @@ def _call_of(rank: Rank, comm: Communicator, case: Case, arm: str) -> Call:
     return functools.partial(case.call, comm, None if arm == DEFAULT else arm)
 
 
-def _gemm(case: Case) -> Call:
+def _gemm(case: Checked) -> Call:
     x = case.inputs["x"]
     weight, out = x.new_empty(x.shape[1], GEMM_COLUMNS).normal_(std=0.02), x.new_empty(len(x), GEMM_COLUMNS)
     torch.mm(x, weight, out=out)  # cuBLAS sets itself up at its first call.
@@ -102,7 +120,7 @@ def _series(call: Call, between: Call, count: int) -> tuple[Outputs, Outputs]:
     return first, last
 
 
-def _in_graphs(rank: Rank, comm: Communicator, case: Case, series: dict[str, Any]) -> dict[str, Row]:
+def _in_graphs(rank: Rank, comm: Communicator, case: Checked, series: dict[str, Any]) -> dict[str, Row]:
     rank.settle()
     with comm.capture() as graphs:
         replays = {arm: _captured(run) for arm, run in series.items()}
@@ -125,7 +143,7 @@ def _captured(run: Run) -> Run:
     return replay
 
 
-def _try_all(rank: Rank, comm: Communicator, case: Case, runs: dict[str, Any]) -> dict[str, Row]:
+def _try_all(rank: Rank, comm: Communicator, case: Checked, runs: dict[str, Any]) -> dict[str, Row]:
     everyone = rank.gather({arm: _try(rank, comm, case, arm, run) for arm, run in runs.items()})
     merged = {}
     for arm, result in everyone[0].items():
@@ -138,7 +156,7 @@ def _try_all(rank: Rank, comm: Communicator, case: Case, runs: dict[str, Any]) -
     return merged
 
 
-def _try(rank: Rank, comm: Communicator, case: Case, arm: str, run: Run) -> Row:
+def _try(rank: Rank, comm: Communicator, case: Checked, arm: str, run: Run) -> Row:
     """Run once on changed data, then again on changed data for the time, and check both."""
     case.change_data()
     rank.settle()

@@ -18,7 +18,7 @@ from engine_plugin.strategies._backend import Backend
 FIRST_TO_SHARE_A_GPU = 23000
 MOST_BLOCKS = 32
 _DATA_TYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
-_SUM = 0
+_BYTES, _SUM = 1, 0
 
 
 class _UniqueId(ctypes.Structure):
@@ -82,6 +82,19 @@ class Nccl(Backend):
             ctypes.c_void_p(torch.cuda.current_stream(x.device).cuda_stream),
         )
         return out
+
+    def all_to_all(self, out: torch.Tensor, x: torch.Tensor, received: list[int], sent: list[int]) -> None:
+        """`torch.distributed.all_to_all_single`, as torch makes it: one group of sends and receives."""
+        stream = ctypes.c_void_p(torch.cuda.current_stream(x.device).cuda_stream)
+        self._call("ncclGroupStart")
+        for function, tensor, counts in (("ncclSend", x, sent), ("ncclRecv", out, received)):
+            address = tensor.data_ptr()
+            for peer, count in enumerate(counts):
+                if nbytes := count * tensor.itemsize:
+                    message = ctypes.c_void_p(address), ctypes.c_size_t(nbytes), _BYTES
+                    self._call(function, *message, peer, self._handle, stream)
+                address += nbytes
+        self._call("ncclGroupEnd")
 
     def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._library, function)(*arguments):

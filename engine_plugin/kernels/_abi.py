@@ -51,7 +51,15 @@ OPERATIONS = (
     "reduce_scatter",
     "all_to_all",
 )
-EXCHANGES = ("one_shot_push", "two_shot_push", "one_shot_pull", "two_shot_pull", "multicast_push", "switch_reduce", "compressed")
+EXCHANGES = (
+    "one_shot_push",
+    "two_shot_push",
+    "one_shot_pull",
+    "two_shot_pull",
+    "multicast_push",
+    "switch_reduce",
+    "compressed",
+)
 
 _DTYPE_NAMES = tuple(name.lower() for name in DTYPES.values())
 _FIELD_BITS = (18, 29, 3, 2, 1, 3)  # from the lowest; the kernel puts the epoch in the top eight
@@ -72,10 +80,20 @@ class Header(NamedTuple):
     operation: int
 
     @classmethod
-    def of(cls, operation: str, exchange: str, dtype: torch.dtype, values: int, facts: object, fused: bool = False) -> Self:
+    def of(
+        cls,
+        operation: str,
+        exchange: str,
+        dtype: torch.dtype,
+        values: int,
+        facts: object,
+        fused: bool = False,
+    ) -> Self:
         number = list(DTYPES).index(dtype) + 1 if dtype in DTYPES else 0
         size = values if number else values * dtype.itemsize
-        return cls(cls.digest_of(facts), size, EXCHANGES.index(exchange), number, fused, OPERATIONS.index(operation))
+        return cls(
+            cls.digest_of(facts), size, EXCHANGES.index(exchange), number, fused, OPERATIONS.index(operation)
+        )
 
     @staticmethod
     def digest_of(*facts: object) -> int:

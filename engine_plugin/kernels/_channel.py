@@ -60,7 +60,9 @@ class Channel:
     def __init__(self, runtime: Runtime, driver: Driver, rank: int, timeout_s: float) -> None:
         self.runtime, self._driver, self._rank = runtime, driver, rank
         self.timeout_s = timeout_s
-        self.rank_names: Sequence[int] = range(_abi.MAX_RANKS)  # in errors, if the group is part of a larger one
+        self.rank_names: Sequence[int] = range(
+            _abi.MAX_RANKS
+        )  # in errors, if the group is part of a larger one
         self._params = b""
         self._alarm = 0
         with ExitStack() as owned:
@@ -130,7 +132,9 @@ class Channel:
             seconds = status.timeout_ns / 1e9
             return CollectiveTimeout(f"tpfuse: {own} waited {seconds:g} s for {peer} in {number} ({ours})")
         if status.failure == _abi.ELSEWHERE:
-            return CollectiveError(f"tpfuse: {own} heard in {number} that a rank of another island has failed")
+            return CollectiveError(
+                f"tpfuse: {own} heard in {number} that a rank of another island has failed"
+            )
         if status.failure == _abi.OVERLAP:
             return CollectiveError(
                 f"tpfuse: on {own}, {number} ({ours}) overlapped another call of the same communicator. "

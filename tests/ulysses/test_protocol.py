@@ -84,7 +84,7 @@ def group_of(world, workspace_bytes=WORKSPACE_BYTES, **options):
         yield Group(simulation, workspace_bytes)
 
 
-def run_program(world, seed, fp8_odds=0.3, **options):
+def run_program(world, seed, fp8_odds=0, **options):
     """Empty shards let a rank run ahead as far as the protocol allows. One pair of calls is replayed."""
     dice = random.Random(seed)
     with group_of(world, epoch=EPOCHS[seed % len(EPOCHS)], **options) as group:
@@ -112,8 +112,10 @@ def stress(**options):
 
 def test_any_sequence_of_calls_gives_the_reference_bits():
     stress()
+    for seed in range(3):
+        run_program(3, seed, fp8_odds=0.7)
     for seed in range(2):
-        run_program(8, seed, workspace_bytes=1 << 20)
+        run_program(8, seed, fp8_odds=0.3, workspace_bytes=1 << 20)
 
 
 # Each fault: the right text in all_to_all/push.cuh, and the wrong text.
@@ -141,7 +143,7 @@ def test_the_stress_program_catches_a_planted_fault(fault, tmp_path, monkeypatch
             return super()._compiler(), FAULTS[fault]
 
     with pytest.raises(AssertionError):
-        stress(fp8_odds=0, runtime=Faulty)
+        stress(runtime=Faulty)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
