@@ -139,11 +139,11 @@ class AllToAll {
 
   // Slots alternate between the two kinds of buffer that a workspace has for each parity.
   DEVICE Pack* address(u32 rank, u32 slot) const {
-    char* buffer = call_.params().workspaces[rank] + call_.buffer_offset(slot % 2);
+    char* buffer = call_.workspace(rank) + call_.buffer_offset(slot % 2);
     return reinterpret_cast<Pack*>(buffer) + slot / 2 * kSlotPacks;
   }
 
-  DEVICE u64* flag(Control& control, u32 sender) const {
+  DEVICE u64* flag(Control<S::kWorld>& control, u32 sender) const {
     return &control.flags[ptx::block_index()][call_.epoch() % 2][sender];
   }
 

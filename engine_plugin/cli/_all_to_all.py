@@ -22,7 +22,7 @@ PERMUTED, PACKED = "permuted", "packed"
 
 
 class AllToAllCase:
-    """Like a `Case`, it swaps two sets of data at a fixed address. The shape is that of the whole sequence."""
+    """Like a `Case`, it swaps two sets of data at a fixed address. The shape is the whole sequence's."""
 
     def __init__(self, shape: Shape, rank: Rank, fp8: bool) -> None:
         self.shape, self._rank = shape, rank.index

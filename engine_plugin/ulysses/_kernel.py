@@ -85,7 +85,7 @@ class PushKernel:
     def __init__(self, channel: Channel, world: int, sms: int, workspace_bytes: int) -> None:
         self._channel, self._world = channel, world
         self._blocks = min(sms, _abi.MAX_BLOCKS)
-        self._buffer_bytes = buffer_bytes(workspace_bytes)
+        self._buffer_bytes = buffer_bytes(workspace_bytes, world)
         if not all(map(self._tiles_a_launch, all_specs(world))):
             raise ValueError(f"workspace_bytes is too small for an all-to-all of {world} ranks")
 

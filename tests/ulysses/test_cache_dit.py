@@ -91,7 +91,7 @@ def flux(ctx, heads, image_tokens, text_tokens, **parallelism):
 
 
 def with_fp8_rounding(ctx):
-    """cache-dit's own FP8 has other scales. So its plain all-to-all moves what our codec makes of a tensor."""
+    """cache-dit's FP8 has other scales, so here its plain all-to-all moves what our codec would give."""
     from cache_dit.distributed.core import _distributed_primitives as primitives
 
     for name in ("qkv", "o", "any_qkv", "any_o"):

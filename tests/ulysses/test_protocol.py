@@ -20,7 +20,7 @@ from tests.ulysses.support import Case, assert_same
 
 CPU = torch.device("cpu")
 # Room for four slots a launch, so that small messages go in chunks.
-WORKSPACE_BYTES = _abi.CONTROL_BYTES + 4 * (80 << 10)
+WORKSPACE_BYTES = _abi.control_bytes(8) + 4 * (80 << 10)
 EPOCHS = (0, 254, 2**31 - 3, 2**32 - 3, 2**52 - 20)
 
 
@@ -118,13 +118,22 @@ def test_any_sequence_of_calls_gives_the_reference_bits():
         run_program(8, seed, fp8_odds=0.3, workspace_bytes=1 << 20)
 
 
+def test_more_ranks_than_a_warp_has_lanes():
+    case = Case(tuple(rank % 3 for rank in range(34)), 40)
+    with group_of(34, 4 << 20) as group:
+        graph = ThereAndBack(group, case)
+        graph.replay()
+        group.run(0)
+        graph.check()
+
+
 # Each fault: the right text in all_to_all/push.cuh, and the wrong text.
 FAULTS = {
     "a dropped release": ("ptx::store_release(", "ptx::store_system("),
     "no barrier before the flag": ("signal() {\n    call_.sync_block();", "signal() {"),
     "one set of slots": (
         "call_.buffer_offset(slot % 2)",
-        "sizeof(Control) + slot % 2 * call_.params().buffer_bytes",
+        "sizeof(Control<3>) + slot % 2 * call_.params().buffer_bytes",
     ),
     "an epoch that a graph freezes": ("call_.epoch() + 1", "call_.params().header"),
 }
