@@ -25,6 +25,7 @@ class StockBackend(Backend):
         super().__init__(group.device_group)
         self._stock = group
         self._stock_capture = group.graph_capture
+        self.capturable = self.capturable or group.get_available_pynccl_comm() is not None
 
     def identity(self) -> object:
         paths = {name: type(getattr(self._stock, name, None)).__qualname__ for name in _PATHS}
@@ -37,11 +38,12 @@ class StockBackend(Backend):
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:
         # The public `all_reduce` may sum in place. These are what it calls under torch.compile.
-        total: torch.Tensor
-        if self._stock._can_use_flashinfer_allreduce(x):
-            total = self._stock._flashinfer_allreduce(x)
-        else:
-            total = self._stock._all_reduce_out_place(x, "auto")
+        stock = self._stock
+        total: torch.Tensor = (
+            stock._flashinfer_allreduce(x)
+            if stock._can_use_flashinfer_allreduce(x)
+            else stock._all_reduce_out_place(x, "auto")
+        )
         return total
 
     def capture(self) -> AbstractContextManager[object]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang.srt.environ import envs
 from sglang.srt.layers.dp_attention import require_mlp_tp_gather
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
 from engine_plugin.communicator import Communicator
 from engine_plugin.engines._hooks import around
@@ -29,10 +29,14 @@ def fitted_options(options: EngineOptions) -> EngineOptions:
     # That mode promises a trainer's bits, and so its order of operations in the norm.
     if settings.deterministic.rl_on_policy_target is not None:
         changes |= {"fuse_norm": False, "fuse_moe": False}
-    # Neither a compiled model nor an overlapped one can carry unsummed rows from one layer to the next.
-    if settings.graph.enable_torch_compile or settings.overlap.enable_two_batch_overlap:
+    # A compiled, overlapped or looped model cannot carry unsummed rows from one layer to the next.
+    if (
+        settings.graph.enable_torch_compile
+        or settings.overlap.enable_two_batch_overlap
+        or get_model().training_free_loop is not None
+    ):
         changes["fuse_moe"] = False
-    # The memory saver puts new pages behind old addresses, and a peer's mapping would still show the old ones.
+    # The memory saver puts new pages behind old addresses, and a peer's mapping would keep the old ones.
     # With DP attention each rank picks its graph from its own batch, so a peer's input may be in another one.
     if settings.features.enable_memory_saver or get_parallel().attn_dp_enabled:
         changes["register_graph_buffers"] = False
@@ -112,7 +116,7 @@ class Worker:
 
 
 def _all_ranks_take_every_step() -> bool:
-    """If not, DP attention's replicas sum nothing together, and a roll call would wait for one that is idle."""
+    """If not, DP attention's replicas sum nothing together, and a roll call would wait for an idle one."""
     if not get_parallel().attn_dp_enabled:
         return True
     return require_mlp_tp_gather() and not envs.SGLANG_SCHEDULER_SKIP_ALL_GATHER.get()
