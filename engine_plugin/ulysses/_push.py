@@ -22,7 +22,7 @@ class Push:
     def __init__(self, endpoint: Endpoint, device: torch.device, max_sms: int | None) -> None:
         launcher, theirs = endpoint.dispatcher.launcher, endpoint.workspace
         if endpoint.fallback_reason or launcher is None or theirs is None or endpoint.channel is None:
-            raise SetupError(endpoint.fallback_reason)
+            raise SetupError(endpoint.fallback_reason or "no peer memory joins all the ranks")
         bootstrap = self._bootstrap = endpoint.bootstrap
         self._is_suspended = False
         # A block that waits holds its SM. The other half lets a collective on another stream make progress.

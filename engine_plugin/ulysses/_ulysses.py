@@ -45,7 +45,7 @@ class Ulysses:
             raise ValueError(f"max_sms must be a positive integer or None, not {max_sms!r}")
         self._comm, self._lock, self._require_usable = comm, comm._lock, comm._require_usable
         endpoint = comm._endpoint
-        group = endpoint.dispatcher.backend.group
+        group = endpoint.bootstrap.group
         self._all_to_all = _all_to_all or partial(dist.all_to_all_single, group=group)
         self._backend_is_capturable = endpoint.dispatcher.backend.capturable
         self._agreement = Agreement(endpoint.bootstrap, group, comm.device)

@@ -78,7 +78,7 @@ def flux(ctx, heads, image_tokens, text_tokens, **parallelism):
 
     @torch.inference_mode()
     def forward():
-        return model(**inputs).sample
+        return model(**inputs, return_dict=False)[0]
 
     unsharded = forward()
     cache_dit.enable_cache(
