@@ -94,7 +94,7 @@ class _Attention:
         self._group_of, self._any_length = group_of, any_length
         self._lengths: dict[str, tuple[int, ...]] = {}
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def send_input(self, role: str, fp8: bool, x: Tensor, _group: object, **_metadata: int) -> _Wait:
         group = self._group_of(x)
         if not self._any_length:
@@ -105,7 +105,7 @@ class _Attention:
             tokens = self._lengths[role] = group.exchange_lengths(role, x, "padded")
         return group.ulysses.to_heads(x, group.layout(x, tokens, x.shape[2], "padded"), fp8=fp8).wait
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def send_output(self, fp8: bool, x: Tensor, _group: object, **metadata: int) -> _Wait:
         group = self._group_of(x)
         world = group.comm.world_size

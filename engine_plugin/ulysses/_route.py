@@ -73,7 +73,8 @@ class Routes:
 
     def get(self, layout: Layout, direction: Direction, capturing: bool) -> Route:
         key = layout, direction
-        route = self._recent[key] = self._recent.pop(key, None) or Route(layout, direction, self._rank)
+        known = self._recent.pop(key, None)
+        route = self._recent[key] = known or Route(layout, direction, self._rank)
         if len(self._recent) > _MOST_ROUTES:
             del self._recent[next(iter(self._recent))]
         if capturing:

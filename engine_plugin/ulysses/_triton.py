@@ -4,6 +4,8 @@ E4M3 and bf16 are converted by integer arithmetic, as in csrc/minifloat.cuh. Tri
 and its interpreter rounds both formats in ways of its own.
 """
 
+# mypy: disable-error-code="import-untyped, untyped-decorator"
+
 from collections.abc import Sequence
 from typing import Any
 
