@@ -42,7 +42,6 @@ def _be_late_on_request():
 
     around(stage_exit, "sum_output", sum_output)
     around(SchedulerOutputStreamer, "stream_output", stream_output)
-    Path("late").write_text(f"1 {TIMEOUT_S + 1}")  # in the first step, which must be forgiven
 
 
 def _ask_for_one_token(engine, prompts):
@@ -76,5 +75,6 @@ def test_no_token_of_a_failed_call_leaves_the_engine(launcher, llama, tmp_path, 
 @harness.cpu_only
 def test_a_rank_that_never_comes_ends_the_engine(launcher, llama, tmp_path):
     """Its peer gives up on it, and then waits for it again in SGLang's own gather of the logits."""
+    (tmp_path / "late").write_text(f"1 {TIMEOUT_S + 1}")  # in the first step, which must be forgiven
     fail(launcher, llama, tmp_path, 0, 10 * harness.DEADLINE_S)
     assert "stopping this worker" in harness.read_log(tmp_path)
