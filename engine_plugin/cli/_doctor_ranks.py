@@ -12,12 +12,13 @@ from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import open_driver
 from engine_plugin.memory._topology import Topology, discover
-from engine_plugin.memory._workspace import TRANSPORTS
-from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES
-from engine_plugin.strategies._plan import Plan
+from engine_plugin.memory._workspace import transports_for
+from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, HIERARCHICAL
+from engine_plugin.strategies._plan import Plan, place_of
 
 _LINKS = {
     "nvlink": "NVLink between all GPUs",
+    "mnnvl": "one NVLink domain across hosts",
     "pcie": "peer access, over PCIe between some GPUs",
     "shared": "no link is involved",
 }
@@ -26,6 +27,7 @@ _NO_PEER_ACCESS = (
     "`nvidia-smi topo -p2p w` shows which pairs have peer access."
 )
 _TRANSPORT_FIXES = {
+    "fabric": "Run nvidia-imex on every host, and give the ranks' user an IMEX channel.",
     "vmm": "The ranks must run as one user and reach each other's Unix sockets. `suspend()` needs vmm.",
     "ipc": "The ranks must see each other's GPUs. Separate containers need --ipc=host and --pid=host.",
 }
@@ -68,16 +70,20 @@ def _findings(rank: Rank) -> Iterator[Finding]:
     with contextlib.closing(open_driver(rank.device, rank.config.emulate)) as driver:
         topology = discover(Bootstrap(None, rank.device), driver)
     yield _topology(topology)
-    if topology.kind != "none" and rank.config.plan is not None:
+    has_islands = place_of(topology) == "islands"
+    if (has_islands or topology.kind != "none") and rank.config.plan is not None:
         try:
-            plan = Plan.from_file(rank.config.plan, rank.size, topology.kind)
+            plan = Plan.from_file(rank.config.plan, rank.size, place_of(topology))
             yield Finding("ok", "plan for this group", f"{plan.hash}: {plan.summary()}")
         except ValueError as error:
             fix = "Pass the --ranks that will serve, or write a plan here with `tpfuse tune`."
             yield Finding("problem", "plan for this group", str(error), fix)
-    if topology.kind != "none":
-        tried = {transport: _try_transport(rank, transport) for transport in TRANSPORTS}
-        wanted = TRANSPORTS if rank.config.transport == "auto" else [rank.config.transport]
+    if has_islands:
+        yield _try_hierarchy(rank)
+    elif topology.kind != "none":
+        wanted = transports_for(topology) if rank.config.transport == "auto" else (rank.config.transport,)
+        transports = dict.fromkeys(name for name in (*transports_for(topology), *wanted) if name != "none")
+        tried = {transport: _try_transport(rank, transport) for transport in transports}
         usable = any(tried[name][0].status == "ok" for name in wanted if name in tried)
         for name, findings in tried.items():
             # A transport that this configuration would never reach is no problem.
@@ -91,12 +97,21 @@ def _findings(rank: Rank) -> Iterator[Finding]:
 
 
 def _topology(topology: Topology) -> Finding:
+    if place_of(topology) == "islands":
+        return Finding("note", "topology", f"{len(topology.islands)} islands of peer memory: {topology.reason}")
     if topology.kind == "none":
         return Finding(
             "problem", "topology", f"{topology.reason}, so NCCL serves every call", _NO_PEER_ACCESS
         )
     gpu = f"{topology.gpu_name}, sm_{topology.arch}, {topology.sms} SMs"
     return Finding("ok", "topology", f"{topology.kind}: {_LINKS[topology.kind]}; {gpu}")
+
+
+def _try_hierarchy(rank: Rank) -> Finding:
+    with rank.communicator(tune=False, plan=None) as comm:
+        if why := comm.stats()["refused"].get("peer memory"):
+            return Finding("problem", HIERARCHICAL, why, "Give each host the same number of ranks, with peer access among them.")
+        return Finding("ok", HIERARCHICAL, "passed the self-test")
 
 
 def _try_transport(rank: Rank, transport: str) -> list[Finding]:
@@ -118,6 +133,10 @@ def _try_transport(rank: Rank, transport: str) -> list[Finding]:
         working = [strategy for strategy in comm.strategies if strategy != BACKEND]
         findings = [Finding("ok", name, f"passed the self-test: {', '.join(working)}")]
         for part, reason in stats["refused"].items():
+            if part == "multicast":  # Everything works without it.
+                fix = "It needs vmm or fabric, and NVIDIA's fabric manager. `multicast: false` skips it."
+                findings.append(Finding("note", f"{part} on {transport}", reason, fix))
+                continue
             fix = _WRONG_DATA if part in EXCHANGES else "See the cause above."
             findings.append(Finding("problem", f"{part} on {transport}", reason, fix))
         rows = measure(

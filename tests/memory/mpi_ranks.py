@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from mpi4py import MPI
 
+from engine_plugin import Communicator, Config
 from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import open_driver
@@ -45,6 +46,15 @@ def use(mpi_comm):
     return hosts
 
 
+def communicate():
+    # NCCL refuses ranks that share a GPU, and then only the kernels serve.
+    config = Config(emulate=not GPUS, tune=False, workspace_bytes="4MiB")
+    with Communicator(WORLD, DEVICE, config) as comm:
+        total = comm.all_reduce(torch.full((8,), 2.0**WORLD.rank, dtype=torch.bfloat16, device=DEVICE))
+        comm.check()
+        assert total.tolist() == [7] * 8 and comm.stats()["strategies"]["one_shot_push"]["calls"] == 1
+
+
 def be_refused(part):
     assert is_mpi_communicator(WORLD) and not is_mpi_communicator(None)
     with pytest.raises(TypeError, match="expected an mpi4py communicator, got str"):
@@ -67,6 +77,7 @@ def main(store_path):
     be_refused(part)
     assert use(WORLD) == 2
     use(part)
+    communicate()
     assert not dist.is_initialized()
 
     dist.init_process_group("gloo", f"file://{store_path}", rank=2 - WORLD.rank, world_size=3)

@@ -1,4 +1,4 @@
-"""vLLM's own allreduce, as the "backend" strategy."""
+"""vLLM's own collectives, as the "backend" strategy."""
 
 import contextlib
 import os
@@ -18,12 +18,13 @@ _SWITCHES = ("NCCL_", "VLLM_ALLREDUCE_", "VLLM_FLASHINFER_ALLREDUCE_", "VLLM_NCC
 
 
 class StockBackend(Backend):
-    """Make this before hooking the group's device communicator, whose present `all_reduce` it keeps."""
+    """Make this before hooking the group's device communicator, whose present methods it keeps."""
 
     def __init__(self, group: Any, vllm_config: Any) -> None:
         super().__init__(group.device_group)
         self._stock = group.device_communicator
         self._stock_all_reduce = self._stock.all_reduce
+        self._stock_all_gather, self._stock_reduce_scatter = self._stock.all_gather, self._stock.reduce_scatter
         self._on_gpu = group.device.type == "cuda"
         self._fuses = self._on_gpu and bool(
             self._enabled("fi_ar_comm") or vllm_config.compilation_config.pass_config.fuse_allreduce_rms
@@ -43,6 +44,14 @@ class StockBackend(Backend):
         # vLLM's CPU communicator sums in place.
         total: torch.Tensor = self._stock_all_reduce(x if self._on_gpu else x.clone())
         return total
+
+    def all_gather(self, x: torch.Tensor, dim: int) -> torch.Tensor:
+        whole: torch.Tensor = self._stock_all_gather(x, dim)
+        return whole
+
+    def reduce_scatter(self, x: torch.Tensor, dim: int) -> torch.Tensor:
+        share: torch.Tensor = self._stock_reduce_scatter(x, dim)
+        return share
 
     def all_reduce_norm(
         self, x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float

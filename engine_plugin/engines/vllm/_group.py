@@ -1,4 +1,4 @@
-"""Puts a `Communicator` behind vLLM's tensor-parallel group: its allreduce, graph capture, sleep and end."""
+"""Puts a `Communicator` behind vLLM's tensor-parallel group: its collectives, graph capture, sleep and end."""
 
 import contextlib
 import threading
@@ -35,6 +35,8 @@ class HookedGroup:
         stock = group.device_communicator
         setattr(stock, KEY, self.communicator)
         stock.all_reduce = lambda input_: self.communicator.all_reduce(input_)
+        stock.all_gather = lambda input_, dim=-1: self.communicator.all_gather(input_, dim)
+        stock.reduce_scatter = lambda input_, dim=-1: self.communicator.reduce_scatter(input_, dim)
         around(group, "graph_capture", self._capture)
         around(stock, "suspend", self._suspend)
         around(stock, "resume", self._resume)

@@ -35,10 +35,12 @@ SEAMS = (
     ),
     *members(
         "vllm.distributed.device_communicators.cuda_communicator:CudaCommunicator.",
+        "all_gather",
         "all_reduce",
         "checkpoint_prepare",
         "checkpoint_restore",
         "destroy",
+        "reduce_scatter",
         "resume",
         "suspend",
     ),

@@ -6,6 +6,7 @@ import re
 import signal
 import time
 import types
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -22,7 +23,7 @@ from tests.support.graphs import graph
 pytestmark = pytest.mark.engine
 
 USUAL_MODE = "graphs" if harness.ON_GPU else "eager"
-CALLS_A_STEP = 2 * harness.SMALL["num_hidden_layers"] + 2  # with the embedding's, and the roll call
+CALLS_A_STEP = 2 * harness.SMALL["num_hidden_layers"] + 3  # with the embedding's, the logits' and the roll call
 NO_FUSION = {"fuse_norm": False, "fuse_moe": False}
 TIMEOUT_S = 5
 
@@ -98,18 +99,18 @@ def test_server_reports_its_calls_and_fails_on_a_stalled_rank(llama, tmp_path):
 
 
 def _be_late_once(worker, rank, call, seconds):
-    """Delay one rank before one of its coming allreduces."""
+    """Delay one rank before one of its coming collectives."""
     from vllm.distributed import get_tp_group
 
     stock = get_tp_group().device_communicator
-    all_reduce, calls = stock.all_reduce, iter(range(1 << 30))
+    calls = iter(range(1 << 30))
 
-    def late_all_reduce(x):
+    def late(collective, *arguments):
         if next(calls) == call and worker.rank == rank:
             time.sleep(seconds)
-        return all_reduce(x)
+        return collective(*arguments)
 
-    stock.all_reduce = late_all_reduce
+    stock.all_reduce, stock.all_gather = partial(late, stock.all_reduce), partial(late, stock.all_gather)
 
 
 def _first_token_after_a_failure(llm, last_call):
@@ -171,6 +172,16 @@ def _warm_up_with_the_allreduce_replaced(worker):
     return str(caught.value)
 
 
+def _scatter_and_gather(worker):
+    """The two ops that vLLM's sequence parallelism puts around a norm."""
+    from vllm.distributed import get_tp_group
+
+    group, x = get_tp_group(), torch.arange(32.0).view(4, 8) * (worker.rank + 1)
+    share = torch.ops.vllm.reduce_scatter(x, 0, 2, group.unique_name)
+    whole = torch.ops.vllm.all_gather(share, 0, 2, group.unique_name)
+    return whole.flatten().tolist(), worker_stats(worker)["operations"]["reduce_scatter"]
+
+
 def _checkpoint(llm, generate):
     llm.collective_rpc(_suspend_and_resume)
     return {"restored": generate(2)}
@@ -179,6 +190,7 @@ def _checkpoint(llm, generate):
 def _go_through_every_hook(llm, generate):
     results = {
         "captures": llm.collective_rpc(_capture_in_the_emulator),
+        "sequence parallel": llm.collective_rpc(_scatter_and_gather),
         "bypassed": llm.collective_rpc(_warm_up_with_the_allreduce_replaced),
     }
     # The first step after a warm-up may be slower on one rank than `timeout_s`.
@@ -202,6 +214,7 @@ def test_moe_model_through_a_workers_whole_life(qwen3_moe, pulling_plan, tmp_pat
     assert (
         run.extra["captures"] == [{"sums": [[3], [3]], "releases": [0, 1], "registered": 2, "staged": 0}] * 2
     )
+    assert run.extra["sequence parallel"] == [(list(range(0, 96, 3)), 1)] * 2
     assert "allreduce does not reach it" in run.extra["bypassed"][0]
     assert run.extra["after_failure"] is None
     assert re.search(r"Worker_TP1 .*CollectiveTimeout.*; stopping this worker", run.log)
@@ -212,13 +225,17 @@ def _fail_in_the_first_stage(llm, generate):
 
 
 def test_pipeline_stages_each_have_a_communicator_and_share_a_failure(llama, tmp_path):
+    """On the emulator, each stage's two ranks are also on two pretend hosts that share a fabric."""
+    env = {} if harness.ON_GPU else {"TPFUSE_PRETEND": "ranks_per_host=1,fabric"}
     options, then = ({}, None) if harness.ON_GPU else ({"timeout_s": TIMEOUT_S}, _fail_in_the_first_stage)
     run = harness.generate(
-        llama, tmp_path, mode=USUAL_MODE, tpfuse=options, pipeline_parallel_size=2, then=then
+        llama, tmp_path, mode=USUAL_MODE, tpfuse=options, pipeline_parallel_size=2, then=then, env=env
     )
     assert run.tokens == llama.tokens
     assert_served_by_our_kernels(run, workers=4, calls_a_step=3)
+    assert ["all_gather" in stats["operations"] for stats in run.stats] == [False, False, True, True]
     if then:
+        assert {(stats["topology"], stats["transport"]) for stats in run.stats} == {("mnnvl", "fabric")}
         assert run.extra is None
         assert re.search(r"PP0_TP1 .*CollectiveTimeout.*; stopping this worker", run.log)
 
@@ -228,7 +245,7 @@ def test_graphs_without_fusion(llama, pulling_plan, tmp_path):
     run = harness.generate(llama, tmp_path, mode="graphs", tpfuse={"plan": pulling_plan, **NO_FUSION})
     assert run.tokens == llama.tokens
     assert_served_by_our_kernels(run)
-    assert list(run.stats[0]["operations"]) == ["all_reduce"]
+    assert list(run.stats[0]["operations"]) == ["all_reduce", "all_gather"]
     assert_replayed(run)
     assert run.stats[0]["graph_buffers"]["registered"] > 0
 

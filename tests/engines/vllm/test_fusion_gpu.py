@@ -60,7 +60,7 @@ def test_engine_runs_fused_kernels_at_every_layer(name, tmp_path):
         "ours": steps * (stages["norm"] + 1),  # the plugin ends each step with a roll call
         "stages": {stage: steps * count for stage, count in stages.items()},
         "unfused": [],
-        "calls outside graphs": [{"all_reduce": steps}] * 2,
+        "calls outside graphs": [{"all_reduce": steps, "all_gather": steps}] * 2,
     }, collections.Counter(ours)
 
 
