@@ -26,28 +26,22 @@ class Work(NamedTuple):
     launch: Callable[[], None]
 
 
-class _InFlight(NamedTuple):
-    origin: torch.cuda.Stream
-    work: Work
-
-
 class Transfer:
     """An all-to-all that has started. Its input must not change until `wait`."""
 
     def __init__(self, work: Work, side: torch.cuda.Stream | None, check: Callable[[], None]) -> None:
-        self._in_flight: _InFlight | None = None
-        self._done: torch.cuda.Event | None = None
-        self._out, self._check = work.out, check
+        self._in_flight: Work | None = None
+        self._out, self._check, self._is_on_gpu = work.out, check, side is not None
         if side is None:
             work.launch()
             return
-        origin = torch.cuda.current_stream(side.device)
-        side.wait_stream(origin)
+        self._origin = torch.cuda.current_stream(side.device)
+        side.wait_stream(self._origin)
         try:
             with torch.cuda.stream(side):
                 work.launch()
         finally:
-            self._done, self._in_flight = side.record_event(), _InFlight(origin, work)
+            self._done, self._in_flight = side.record_event(), work
 
     def wait(self) -> Tensor:
         """Make the current stream, not the host, wait for the result, and return it.
@@ -57,17 +51,15 @@ class Transfer:
         """
         if torch.compiler.is_dynamo_compiling():
             return untraced(self.wait)
-        if self._done is not None:
-            current = torch.cuda.current_stream(self._out.device)
-            if self._in_flight is None or current != self._in_flight.origin:
-                current.wait_event(self._done)
-            self._let_go()
+        if self._is_on_gpu and (current := torch.cuda.current_stream(self._out.device)) != self._origin:
+            current.wait_event(self._done)
+        self._let_go()
         self._check()
         return self._out
 
     def _let_go(self) -> None:
-        if self._in_flight is not None and self._done is not None:
-            self._in_flight.origin.wait_event(self._done)
+        if self._in_flight is not None:
+            self._origin.wait_event(self._done)
             self._in_flight = None
 
     def __del__(self) -> None:

@@ -70,7 +70,7 @@ class Case:
 
 
 @st.composite
-def cases(draw, world):
+def cases(draw, world, coded_dtypes=(BF16, FP16, FP32)):
     counts = st.tuples(*[st.integers(0, 5)] * world)
     split = draw(st.sampled_from(["uneven", "padded"]) | counts)
     fp8 = draw(st.booleans())
@@ -80,7 +80,7 @@ def cases(draw, world):
         split=split,
         batch=draw(st.sampled_from([2, 1, 3])),
         head_size=draw(st.sampled_from([128, 1, 3, 16, 40, 96])),
-        dtype=draw(st.sampled_from(RAW_DTYPES[:3] if fp8 else RAW_DTYPES)),
+        dtype=draw(st.sampled_from(coded_dtypes if fp8 else RAW_DTYPES)),
         fp8=fp8,
         memory=draw(st.sampled_from(["contiguous", "heads first", "fused qkv", "misaligned", "every other"])),
         seed=draw(st.integers(0, 999)),

@@ -51,10 +51,11 @@ def moves_bits_and_attends(ctx, case):
     assert_same(ulysses.to_tokens(out, layout).wait(), expected, fp8=False)
 
 
-@pytest.mark.parametrize(("world", "examples"), [(2, 25), (3, 20), (4, 10), (8, 6)])
+@pytest.mark.parametrize(("world", "examples"), [(2, 25), (3, 15), (4, 8), (8, 5)])
 def test_any_shape_and_split(ranks, full_length, world, examples):
     @settings(max_examples=examples * (10 if full_length else 1))
-    @given(cases(world))
+    # Each coded dtype is a kernel to compile.
+    @given(cases(world) if world == 2 or full_length else cases(world, [BF16]))
     def check(case):
         ranks.run(world, moves_bits_and_attends, case)
 

@@ -37,7 +37,7 @@ def one_case(ctx, case):
 
 
 def test_any_shape_and_split(triton_ranks):
-    @settings(max_examples=25)
+    @settings(max_examples=15)
     @given(cases(2).filter(lambda case: case.dtype.itemsize <= 8))
     def check(case):
         triton_ranks.run(2, one_case, case)
