@@ -1,9 +1,10 @@
 """Process groups of our own making. Unlike torch's `new_group`, they need nothing from other processes."""
 
 import secrets
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from typing import Self
+from typing import Self, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from torch.distributed import distributed_c10d as c10d
 from engine_plugin.memory._bootstrap import Bootstrap
 
 Backends = Mapping[str, str]  # by device type, as in {"cpu": "gloo", "cuda": "nccl"}
+
+_SHUTDOWN_WAIT_S = 3.0
 
 
 class OwnedGroup:
@@ -34,7 +37,7 @@ class OwnedGroup:
                 group._set_default_backend(backend_type)
                 for device_type in (device_type for device_type in backends if backends[device_type] == kind):
                     group._register_backend(torch.device(device_type), backend_type, backend)
-        group._set_group_name(c10d.GroupName(name))
+        group._set_group_name(cast("c10d.GroupName", name))
         # Enough for `get_rank`, `get_backend` and `get_backend_config`. The group stays out of torch's list
         # of names, whose length goes into the names of later groups and so must be equal in all processes.
         config = ",".join(f"{device_type}:{kind}" for device_type, kind in sorted(backends.items()))
@@ -56,7 +59,10 @@ class OwnedGroup:
         if group is not None:
             for table in (c10d._world.pg_map, c10d._world.pg_backend_config, c10d._world.pg_group_ranks):
                 table.pop(group, None)
-            group.shutdown()
+            # NCCL waits until every graph that holds one of its calls is gone, and engines free theirs later.
+            closer = threading.Thread(target=group.shutdown, name="tpfuse-group-shutdown", daemon=True)
+            closer.start()
+            closer.join(_SHUTDOWN_WAIT_S)
 
     def __enter__(self) -> Self:
         return self
