@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from engine_plugin.cli._all_to_all import PERMUTED
 from engine_plugin.cli._bench_report import draw_arms, grouped, show_table
 from engine_plugin.cli._cases import OP_TITLES
 from engine_plugin.cli._measure import DEFAULT, Row
 from engine_plugin.cli._output import Report, plot_grid, print_table
 from engine_plugin.strategies._exchanges import BACKEND
+from engine_plugin.ulysses._ulysses import PUSH
 
 # The GEMM comes last: of all that runs here, only it was not written for a share of a GPU.
 SECTIONS = (
@@ -23,6 +25,8 @@ SECTIONS = (
     "workspace",
     "host",
     "start",
+    "shards",
+    "ulysses",
     "gemm",
 )
 WORKSPACE_RANKS = 8
@@ -133,6 +137,12 @@ def _gemm(rows: list[Row]) -> Iterator[Verdict]:
             yield Verdict("default / NCCL, over a GEMM between calls", _where(arms[DEFAULT]), ratio, 1)
 
 
+def _against(rows: list[Row], ours: str, theirs: str, target: str, limit: float) -> Iterator[Verdict]:
+    for arms in _cells(rows, "arm", "ranks", "op", "tokens"):
+        if {ours, theirs} <= arms.keys():
+            yield Verdict(target, _where(arms[ours]), arms[ours]["us"] / arms[theirs]["us"], limit)
+
+
 _JUDGES: dict[str, Any] = {
     "choice": _choice,
     "ranks": lambda rows: _cliffs(rows, "ranks", "hidden", RANK_NEIGHBOURS),
@@ -142,6 +152,8 @@ _JUDGES: dict[str, Any] = {
     "deterministic": _deterministic,
     "workspace": _workspace,
     "gemm": _gemm,
+    "shards": lambda rows: _against(rows, DEFAULT, BACKEND, "gather or scatter / NCCL", 1 / 2),
+    "ulysses": lambda rows: _against(rows, PUSH, PERMUTED, "all-to-all / permute + NCCL", 1 / 1.5),
 }
 
 
@@ -149,7 +161,7 @@ def show(report: Report) -> None:
     verdicts = judge(report)
     machines = {machine["ranks"]: machine for machine in report["machines"]}
     for (section, ranks), rows in grouped(report["rows"], "section", "ranks").items():
-        if section in ("choice", "deterministic", "gemm"):
+        if section in ("choice", "deterministic", "gemm", "shards", "ulysses"):
             unit = "µs a call over the GEMM alone" if section == "gemm" else "µs a call"
             for (op,), table in grouped(rows, "op").items():
                 title = f"{OP_TITLES[op]}, bf16, graph: {unit}; {machines[ranks]['summary']}"

@@ -18,11 +18,14 @@ import typer
 
 from benchmarks import target_report
 from benchmarks.target_report import SECTIONS, WORKSPACE_RANKS
+from engine_plugin.cli._all_to_all import AllToAllBench
 from engine_plugin.cli._app import ConfigFile, Json, NcclLibrary, Plot, Timeout, items, plain_errors
+from engine_plugin.cli._bench import DIFFUSION_SHAPES
 from engine_plugin.cli._cases import EPS, Case, Shape
 from engine_plugin.cli._measure import DEFAULT, arms_of, measure
 from engine_plugin.cli._output import Failure, check_outputs, publish
 from engine_plugin.cli._ranks import Launch, Rank, plan_launch, read_config, run_ranks, under_torchrun
+from engine_plugin.cli._sharded import SHARDED_OPS, measure_sharded
 from engine_plugin.cli._shared_gpu import mps_daemon
 from engine_plugin.communicator import Communicator
 
@@ -54,6 +57,10 @@ def shapes_of(section: str, ranks: int) -> list[Shape]:
         return [Shape("plain", tokens, HIDDEN) for tokens in (*FEW_TOKENS, 8192)]
     if section == "workspace" and ranks == WORKSPACE_RANKS:
         return [Shape("plain", 512, HIDDEN)]
+    if section == "shards" and ranks in (2, 4, 8):
+        return [Shape(op, tokens, HIDDEN) for op in SHARDED_OPS for tokens in (1, 8, 64)]
+    if section == "ulysses" and ranks in (2, 4, 8):
+        return [Shape("ulysses", *size) for size in DIFFUSION_SHAPES]
     return []
 
 
@@ -64,14 +71,22 @@ def has_work(section: str, ranks: int) -> bool:
 def run_sections(sections: list[str], rank: Rank) -> None:
     rank.report("machines", rank.machine())
     with rank.communicator() as comm:
+        all_to_all = functools.cache(functools.partial(AllToAllBench, rank, comm))
         for section in sections:
             every_arm = arms_of(rank, comm)
             unforced = arms_of(rank, comm, forced=())
-            arms = {"choice": every_arm, "workspace": every_arm, "gemm": unforced, "deterministic": unforced}
+            arms = {"choice": every_arm, "workspace": every_arm} | dict.fromkeys(
+                ("gemm", "deterministic", "shards"), unforced
+            )
             for shape in shapes_of(section, rank.size):
-                for row in measure(
-                    rank, comm, shape, arms.get(section, [DEFAULT]), ["graph"], gemm=section == "gemm"
-                ):
+                if section == "ulysses":
+                    rows = all_to_all().measure(shape, ["graph"], gemm=False)
+                else:
+                    measure_op = measure_sharded if section == "shards" else measure
+                    rows = measure_op(
+                        rank, comm, shape, arms.get(section, [DEFAULT]), ["graph"], section == "gemm"
+                    )
+                for row in rows:
                     rank.report("rows", {"section": section, **row})
             if section == "host" and rank.size == 2:
                 time_host(rank, comm)

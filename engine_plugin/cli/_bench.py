@@ -15,6 +15,7 @@ from engine_plugin.cli._cases import DTYPES, HEAD_SIZE, DtypeName, Op, Shape
 from engine_plugin.cli._measure import Mode, arms_of, measure
 from engine_plugin.cli._output import Failure, check_outputs, progress_bar, publish
 from engine_plugin.cli._ranks import Launch, Rank, is_reporter, run_ranks
+from engine_plugin.cli._sharded import SHARDED_OPS, measure_sharded
 
 Item = TypeVar("Item")
 Several = Annotated[list[Item], Field(min_length=1)]
@@ -103,4 +104,5 @@ def _sweep(sweep: Sweep, shapes: list[Shape], rank: Rank) -> None:
             if shape.op == "ulysses":
                 rank.report("rows", all_to_all().measure(shape, modes, sweep.gemm))
             else:
-                rank.report("rows", measure(rank, comm, shape, arms, modes, sweep.gemm))
+                measure_op = measure_sharded if shape.op in SHARDED_OPS else measure
+                rank.report("rows", measure_op(rank, comm, shape, arms, modes, sweep.gemm))

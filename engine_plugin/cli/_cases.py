@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from engine_plugin import reference
+from engine_plugin._codecs import CODECS
 from engine_plugin.communicator import Communicator
 from engine_plugin.quant import Quant
 
-Op = Literal["plain", "norm", "fp8", "fp8-token", "fp8-group", "moe", "ulysses"]
+Op = Literal["plain", "norm", "fp8", "fp8-token", "fp8-group", "moe", "gather", "scatter", "ulysses"]
 DtypeName = Literal["bf16", "fp16", "fp32"]
 Outputs = tuple[torch.Tensor, ...]
 
@@ -24,6 +25,8 @@ OP_TITLES = {
     "fp8-token": "allreduce + norm + per-token FP8",
     "fp8-group": "allreduce + norm + group FP8",
     "moe": "MoE finalize + allreduce + norm",
+    "gather": "all-gather",
+    "scatter": "reduce-scatter",
     "ulysses": "Ulysses all-to-all, there and back",
 }
 EPS = 1e-6
@@ -42,12 +45,29 @@ class Shape(NamedTuple):
     def bytes(self) -> int:
         return self.tokens * self.hidden * DTYPES[self.dtype].itemsize
 
+    @property
+    def tolerance(self) -> float:
+        """What another order of summing may change, as a share of a result's norm."""
+        return 4 * torch.finfo(DTYPES[self.dtype]).eps
+
+
+def agrees(output: torch.Tensor, expected: torch.Tensor, tolerance: float | None) -> bool:
+    """With no tolerance, bit for bit."""
+    if tolerance is None:
+        return torch.equal(output.reshape(-1).view(torch.uint8), expected.reshape(-1).view(torch.uint8))
+    bound = max(tolerance, torch.finfo(expected.dtype).eps)
+    return bool((output.float() - expected.float()).norm() <= bound * expected.float().norm())
+
 
 class Case:
     """Holds two sets of data and swaps them at fixed addresses, so that a stale result is a wrong one."""
 
-    def __init__(self, shape: Shape, rank: int, ranks: int, device: torch.device) -> None:
+    def __init__(
+        self, shape: Shape, rank: int, ranks: int, device: torch.device, codec: str = "none"
+    ) -> None:
         self.shape, self._device = shape, device
+        # Two codings, each wrong by at most its share of a block's peak, which for normal values is 3 sigma.
+        self._lossiness = 6 * CODECS[codec].error if codec in CODECS else 0.0
         self._quant = {
             "fp8": Quant.static_fp8(torch.full((1,), 0.02, device=device)),
             "fp8-token": Quant.token_fp8(),
@@ -77,18 +97,9 @@ class Case:
         )
 
     def is_right(self, outputs: Sequence[torch.Tensor], exact: bool) -> bool:
-        """Compare with the reference: bit for bit, or as closely as another order of summing allows."""
-        for output, expected in zip(outputs, self._sets[0][1], strict=True):
-            if exact:
-                right = torch.equal(
-                    output.reshape(-1).view(torch.uint8), expected.reshape(-1).view(torch.uint8)
-                )
-            else:
-                bound = max(4 * torch.finfo(DTYPES[self.shape.dtype]).eps, torch.finfo(expected.dtype).eps)
-                right = bool((output.float() - expected.float()).norm() <= bound * expected.float().norm())
-            if not right:
-                return False
-        return True
+        """Compare with the reference: bit for bit, or as closely as an inexact strategy should."""
+        tolerance = None if exact else self.shape.tolerance + self._lossiness
+        return all(agrees(*pair, tolerance) for pair in zip(outputs, self._sets[0][1], strict=True))
 
     def _outputs(self, result: Any) -> Outputs:
         if self._quant is None:

@@ -98,7 +98,9 @@ def _findings(rank: Rank) -> Iterator[Finding]:
 
 def _topology(topology: Topology) -> Finding:
     if place_of(topology) == "islands":
-        return Finding("note", "topology", f"{len(topology.islands)} islands of peer memory: {topology.reason}")
+        return Finding(
+            "note", "topology", f"{len(topology.islands)} islands of peer memory: {topology.reason}"
+        )
     if topology.kind == "none":
         return Finding(
             "problem", "topology", f"{topology.reason}, so NCCL serves every call", _NO_PEER_ACCESS
@@ -110,7 +112,12 @@ def _topology(topology: Topology) -> Finding:
 def _try_hierarchy(rank: Rank) -> Finding:
     with rank.communicator(tune=False, plan=None) as comm:
         if why := comm.stats()["refused"].get("peer memory"):
-            return Finding("problem", HIERARCHICAL, why, "Give each host the same number of ranks, with peer access among them.")
+            return Finding(
+                "problem",
+                HIERARCHICAL,
+                why,
+                "Give each host the same number of ranks, with peer access among them.",
+            )
         return Finding("ok", HIERARCHICAL, "passed the self-test")
 
 

@@ -12,7 +12,7 @@ from engine_plugin.cli._cases import Case, Outputs, Shape
 from engine_plugin.cli._ranks import Rank
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import Unsupported
-from engine_plugin.strategies._exchanges import BACKEND
+from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, HIERARCHICAL
 
 Mode = Literal["graph", "eager"]
 Row = dict[str, Any]
@@ -27,6 +27,7 @@ MOST_CALLS, FEWEST_CALLS = 40, 4
 BYTES_A_RUN = 64 << 20
 GEMM_COLUMNS = 1024
 CACHED_BYTES_LIMIT = 3 << 30
+_INEXACT = {BACKEND, HIERARCHICAL, *(name for name, exchange in EXCHANGES.items() if not exchange.exact)}
 
 
 class Checked(Protocol):
@@ -53,7 +54,7 @@ def measure(
     modes: Sequence[Mode],
     gemm: bool = False,
 ) -> list[Row]:
-    case = Case(shape, rank.index, rank.size, rank.device)
+    case = Case(shape, rank.index, rank.size, rank.device, comm.config.compression)
     return measure_calls(
         rank, comm, case, {arm: _call_of(rank, comm, case, arm) for arm in arms}, modes, gemm
     )
@@ -167,7 +168,7 @@ def _try(rank: Rank, comm: Communicator, case: Checked, arm: str, run: Run) -> R
     if arm == DEFAULT:
         served = [name for name, calls in _calls_by_strategy(comm).items() if calls > before[name]]
         served = served or [BACKEND]  # Only our own kernels count their replays.
-    exact = BACKEND not in served
+    exact = _INEXACT.isdisjoint(served)
     right = all(case.is_right(output, exact) for output in outputs if output)
     us = None
     if rank.on_gpu:

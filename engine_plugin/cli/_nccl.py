@@ -71,17 +71,29 @@ class Nccl(Backend):
         if x.dtype not in _DATA_TYPES:
             return super().all_reduce(x)
         out = torch.empty_like(x)
-        self._call(
-            "ncclAllReduce",
-            ctypes.c_void_p(x.data_ptr()),
-            ctypes.c_void_p(out.data_ptr()),
-            ctypes.c_size_t(x.numel()),
-            _DATA_TYPES[x.dtype],
-            _SUM,
-            self._handle,
-            ctypes.c_void_p(torch.cuda.current_stream(x.device).cuda_stream),
-        )
+        self._collective("ncclAllReduce", x, out, x.numel(), _DATA_TYPES[x.dtype], _SUM)
         return out
+
+    def all_gather(self, x: torch.Tensor, dim: int) -> torch.Tensor:
+        if dim != 0 or not x.is_contiguous():
+            return super().all_gather(x, dim)
+        out = x.new_empty((self.world * len(x), *x.shape[1:]))
+        self._collective("ncclAllGather", x, out, x.nbytes, _BYTES)
+        return out
+
+    def reduce_scatter(self, x: torch.Tensor, dim: int) -> torch.Tensor:
+        if dim != 0 or not x.is_contiguous() or x.dtype not in _DATA_TYPES:
+            return super().reduce_scatter(x, dim)
+        out = x.new_empty((len(x) // self.world, *x.shape[1:]))
+        self._collective("ncclReduceScatter", x, out, out.numel(), _DATA_TYPES[x.dtype], _SUM)
+        return out
+
+    def _collective(
+        self, function: str, x: torch.Tensor, out: torch.Tensor, count: int, *options: int
+    ) -> None:
+        buffers = ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(out.data_ptr()), ctypes.c_size_t(count)
+        stream = ctypes.c_void_p(torch.cuda.current_stream(x.device).cuda_stream)
+        self._call(function, *buffers, *options, self._handle, stream)
 
     def all_to_all(self, out: torch.Tensor, x: torch.Tensor, received: list[int], sent: list[int]) -> None:
         """`torch.distributed.all_to_all_single`, as torch makes it: one group of sends and receives."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from engine_plugin.errors import CollectiveError, CollectiveMismatch, CollectiveTimeout
 from engine_plugin.kernels import _abi
-from engine_plugin.kernels._runtime import Runtime
-from engine_plugin.kernels._spec import PACK_BYTES, KernelSpec
+from engine_plugin.kernels._runtime import Kernel, Runtime
+from engine_plugin.kernels._spec import PACK_BYTES
 from engine_plugin.memory._driver import Driver
 
 _BUFFER_ALIGNMENT = 512
@@ -107,7 +107,7 @@ class Channel:
             self._driver.fill(address, 0, PACK_BYTES)
         self._driver.write(self._state + _abi.ALARM_OFFSET, struct.pack("<Q", address))
 
-    def prepare(self, spec: KernelSpec, grid: int, header: int, chunk: Sequence[int]) -> Launch:
+    def prepare(self, spec: Kernel, grid: int, header: int, chunk: Sequence[int]) -> Launch:
         """`chunk` is Params from `packs` to `strategy`. It is good for the workspaces attached now."""
         return Launch(
             self.runtime,

@@ -15,9 +15,8 @@ from typing import Any, ClassVar
 from engine_plugin._cache import Cache, key_of
 from engine_plugin._files import shipped
 from engine_plugin.kernels._abi import PARAMS_BYTES
-from engine_plugin.kernels._runtime import Runtime
+from engine_plugin.kernels._runtime import Kernel, Runtime
 from engine_plugin.kernels._sources import sources
-from engine_plugin.kernels._spec import KernelSpec
 from engine_plugin.memory._host_multicast import multicast_ranges
 
 # A fortified longjmp refuses to change stacks.
@@ -72,10 +71,10 @@ class EmulatedRuntime(Runtime):
                 raise RuntimeError(f"the emulator's C++ compiler failed:\n{done.stderr}")
             return output.read_bytes()
 
-    def _load(self, spec: KernelSpec, binary: bytes) -> Any:
+    def _load(self, spec: Kernel, binary: bytes) -> Any:
         return getattr(_open_library(binary, ctypes.RTLD_LOCAL), spec.name)
 
-    def _prepare(self, function: Any, spec: KernelSpec, grid: int) -> Any:
+    def _prepare(self, function: Any, spec: Kernel, grid: int) -> Any:
         return function, grid, spec.geometry.block, spec.cluster
 
     def enter_stream(self) -> bool:

@@ -33,6 +33,16 @@ def test_every_strategy_and_operation_is_checked(tmp_path):
     assert ["3x256", "1.5 KiB"] in [row[:2] for row in table_rows(result.stdout)]
 
 
+def test_gather_scatter_and_a_lossy_strategy_are_checked(tmp_path):
+    (tmp_path / "options.yaml").write_text("compression: int4")
+    files = ["--config", tmp_path / "options.yaml", "--json", tmp_path / "bench.json"]
+    result = tpfuse("bench", *MACHINE, "--ops=plain,gather,scatter", "--hidden=256", "--tokens=3", *files)
+    assert result.exit_code == 0, result.output
+    checks = {(row["op"], row["arm"]): row["check"] for row in json.loads(files[-1].read_text())["rows"]}
+    assert checks["gather", "one_shot_push"] == checks["scatter", "one_shot_push"] == "exact"
+    assert checks["plain", "compressed"] == "close" and ("gather", "two_shot_pull") not in checks
+
+
 @pytest.mark.gpu
 def test_with_a_gemm_and_a_plot(tmp_path):
     files = ["--json", tmp_path / "bench.json", "--plot", tmp_path / "bench.svg"]

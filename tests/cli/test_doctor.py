@@ -21,6 +21,20 @@ def test_a_healthy_machine_passes():
     assert "two_shot_pull" in findings["transport ipc"]["detail"]
 
 
+@pytest.mark.skipif(ON_GPU, reason="only the emulator lives up to a pretend fabric")
+@pytest.mark.parametrize(
+    ("machine", "ranks", "name", "detail"),
+    [
+        ("ranks_per_host=1,fabric,multicast", 2, "transport fabric", "switch_reduce"),
+        ("ranks_per_host=2", 4, "hierarchical", "passed"),
+    ],
+)
+def test_groups_across_hosts_pass(monkeypatch, machine, ranks, name, detail):
+    monkeypatch.setenv("TPFUSE_PRETEND", machine)
+    status, findings = doctor(*MACHINE, "--no-engines", "--ranks", ranks)
+    assert status == 0 and detail in findings[name]["detail"], findings
+
+
 @pytest.mark.engine
 def test_the_hooks_are_found_in_real_vllm():
     _, findings = doctor(*MACHINE)

@@ -24,7 +24,10 @@ class StockBackend(Backend):
         super().__init__(group.device_group)
         self._stock = group.device_communicator
         self._stock_all_reduce = self._stock.all_reduce
-        self._stock_all_gather, self._stock_reduce_scatter = self._stock.all_gather, self._stock.reduce_scatter
+        self._stock_all_gather, self._stock_reduce_scatter = (
+            self._stock.all_gather,
+            self._stock.reduce_scatter,
+        )
         self._on_gpu = group.device.type == "cuda"
         self._fuses = self._on_gpu and bool(
             self._enabled("fi_ar_comm") or vllm_config.compilation_config.pass_config.fuse_allreduce_rms

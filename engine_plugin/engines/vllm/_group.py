@@ -1,4 +1,4 @@
-"""Puts a `Communicator` behind vLLM's tensor-parallel group: its collectives, graph capture, sleep and end."""
+"""Puts a `Communicator` behind vLLM's tensor-parallel group: its calls, graph capture, sleep and end."""
 
 import contextlib
 import threading

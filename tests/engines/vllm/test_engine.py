@@ -23,7 +23,9 @@ from tests.support.graphs import graph
 pytestmark = pytest.mark.engine
 
 USUAL_MODE = "graphs" if harness.ON_GPU else "eager"
-CALLS_A_STEP = 2 * harness.SMALL["num_hidden_layers"] + 3  # with the embedding's, the logits' and the roll call
+CALLS_A_STEP = (
+    2 * harness.SMALL["num_hidden_layers"] + 3
+)  # with the embedding's, the logits' and the roll call
 NO_FUSION = {"fuse_norm": False, "fuse_moe": False}
 TIMEOUT_S = 5
 

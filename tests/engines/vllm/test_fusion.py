@@ -13,6 +13,7 @@ pytestmark = [
 # The embedding and each attention, and each MoE layer. The one plain allreduce is the plugin's roll call.
 EVERY_SITE = {
     "all_reduce": harness.NEW_TOKENS,
+    "all_gather": harness.NEW_TOKENS,
     "all_reduce_norm": harness.NEW_TOKENS * (engine.LAYERS + 1),
     "moe_finalize_norm": harness.NEW_TOKENS * engine.LAYERS,
 }
