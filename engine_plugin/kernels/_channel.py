@@ -9,7 +9,6 @@ from typing import Any
 from engine_plugin.errors import CollectiveError, CollectiveMismatch, CollectiveTimeout
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._runtime import Kernel, Runtime
-from engine_plugin.kernels._spec import PACK_BYTES
 from engine_plugin.memory._driver import Driver
 
 _BUFFER_ALIGNMENT = 512
@@ -101,10 +100,8 @@ class Channel:
         self._driver.write(self._state + _abi.TIMEOUT_OFFSET, struct.pack("<Q", round(seconds * 1e9)))
 
     def set_alarm(self, address: int) -> None:
-        """A word of device memory that a failing kernel sets to all ones. It starts its pack."""
+        """A word of device memory that a failing kernel sets to all ones."""
         self._alarm = address
-        if address:
-            self._driver.fill(address, 0, PACK_BYTES)
         self._driver.write(self._state + _abi.ALARM_OFFSET, struct.pack("<Q", address))
 
     def prepare(self, spec: Kernel, grid: int, header: int, chunk: Sequence[int]) -> Launch:

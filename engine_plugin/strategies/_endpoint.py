@@ -119,7 +119,7 @@ class Endpoint:
         else:
             self.plan, self.plan_origin = self._planner().choose(self.plan, self.refused)
             self.dispatcher.adopt(self.dispatcher.admitted, self.plan)
-            self._connected._start_afresh()
+            self._start_afresh()
             self.shards.admit(self.shards.is_admitted)
         self.set_timeout(config.timeout_s)
         self.dispatcher.methods.clear()
@@ -250,15 +250,20 @@ class Endpoint:
             self._drop_workspace()
             return "; ".join(self.refused.values())
         if SHARD_STRATEGY in dispatcher.admitted:
-            self.shards.admit(True)
-            run = bootstrap.step(
-                "compiling the gather and the scatter", partial(test.prepare_shards, self.shards)
-            )
-            self.shards.admit(self._passes("all_gather and reduce_scatter", run))
+            self._admit_shards(test)
         # Only what tpfuse allocates can be shared between hosts.
         if config.register_graph_buffers and topology.hosts == 1:
             self._open_registry()
         return ""
+
+    def _admit_shards(self, test: SelfTest) -> None:
+        name = "all_gather and reduce_scatter"
+        self.shards.admit(True)
+        try:
+            run = self.bootstrap.step(f"compiling {name}", partial(test.prepare_shards, self.shards))
+        except SetupError as error:
+            self.refused[name] = str(error)
+        self.shards.admit(name not in self.refused and self._passes(name, run))
 
     def _connect_islands(self) -> str:
         bootstrap, dispatcher = self.bootstrap, self.dispatcher
@@ -344,6 +349,10 @@ class Endpoint:
 
     def _start_afresh(self) -> None:
         """Collective. Forget all calls and failures. No rank sends until all are empty."""
+        if self.islands is not None:
+            self.islands.inner._start_afresh()
+            self.bootstrap.step("clearing the alarm", self.islands.hierarchy.clear_alarm)
+            return
         assert self.channel is not None
         self.bootstrap.step("finishing the last calls", self.channel.runtime.synchronize)
         self.bootstrap.step("resetting the channel", self.channel.restart)

@@ -29,10 +29,14 @@ class Hierarchy:
     def __init__(self, launcher: Launcher, between: Backend, device: torch.device, shard_bytes: int) -> None:
         self.launcher, self.between = launcher, between
         with torch.inference_mode(False):
-            self._buffer = torch.empty(PACK_BYTES + shard_bytes, dtype=torch.uint8, device=device)
+            self._buffer = torch.zeros(PACK_BYTES + shard_bytes, dtype=torch.uint8, device=device)
         self._chunk_bytes = shard_bytes * launcher.world
         self._kernels = lru_cache(_REMEMBERED_SIZES)(self._make_kernels)
         launcher.channel.set_alarm(self._buffer.data_ptr())
+
+    def clear_alarm(self) -> None:
+        self._buffer[:PACK_BYTES] = 0
+        self.launcher.channel.runtime.synchronize()
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """`x` is contiguous, and of a dtype that the kernels take."""

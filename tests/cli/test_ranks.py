@@ -50,7 +50,9 @@ def test_ranks_that_fall_silent_are_stopped():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_ranks_end_with_the_command(number):
-    script = f"from {__name__} import run; run('hangs', lambda pids: print(*pids, flush=True))"
+    # A shell's background job inherits an ignored SIGINT.
+    script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    script += f"from {__name__} import run; run('hangs', lambda pids: print(*pids, flush=True))"
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stdout=subprocess.PIPE) as command:
         pids = [int(pid) for _ in range(2) for pid in command.stdout.readline().split()]
         assert len(pids) == 4 and all(map(is_running, pids))

@@ -88,7 +88,7 @@ def dead_link(ctx):
         ctx.monkeypatch.setattr(
             Channel,
             "attach",
-            lambda self, addresses, size: attach(self, addresses and (void.data_ptr(), addresses[1]), size),
+            lambda self, peers, *rest: attach(self, peers and (void.data_ptr(), peers[1]), *rest),
         )
     return verdict(ctx)
 

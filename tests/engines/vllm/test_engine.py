@@ -216,7 +216,7 @@ def test_moe_model_through_a_workers_whole_life(qwen3_moe, pulling_plan, tmp_pat
     assert (
         run.extra["captures"] == [{"sums": [[3], [3]], "releases": [0, 1], "registered": 2, "staged": 0}] * 2
     )
-    assert run.extra["sequence parallel"] == [(list(range(0, 96, 3)), 1)] * 2
+    assert run.extra["sequence parallel"] == [[list(range(0, 96, 3)), 1]] * 2
     assert "allreduce does not reach it" in run.extra["bypassed"][0]
     assert run.extra["after_failure"] is None
     assert re.search(r"Worker_TP1 .*CollectiveTimeout.*; stopping this worker", run.log)

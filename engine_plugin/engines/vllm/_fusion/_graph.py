@@ -19,6 +19,7 @@ _RESHAPES = (
     aten.squeeze.dim,
     aten.alias.default,
 )
+_WIDEST_PADDING = 128  # of the token count, in any layout of scales
 
 
 def value(node: Node) -> Any:
@@ -31,6 +32,17 @@ def same_sizes(left: Any, right: Any) -> bool:
     return len(left) == len(right) and all(
         statically_known_true(a == b) for a, b in zip(left, right, strict=True)
     )
+
+
+def same_padding(left: Any, right: Any) -> bool:
+    """Like `same_sizes` for two strides, which may be one rounding up that is spelt in two ways."""
+    if not (isinstance(left, torch.SymInt) and isinstance(right, torch.SymInt)):
+        return same_sizes([left], [right])
+    difference = left.node.expr - right.node.expr
+    if len(difference.free_symbols) != 1:
+        return same_sizes([left], [right])
+    (tokens,) = difference.free_symbols
+    return all(difference.subs(tokens, count) == 0 for count in range(2, 2 + 2 * _WIDEST_PADDING))
 
 
 def has_width(node: Node, width: int) -> bool:

@@ -15,7 +15,7 @@ from engine_plugin._formats import group_size, quantized_layouts
 from engine_plugin._version import __version__
 
 from . import _graph, _match_norm, _match_quant
-from ._graph import aten, has_width, known_at, readers, same_sizes, value
+from ._graph import aten, has_width, known_at, readers, same_padding, same_sizes, value
 from ._match_norm import NormSite, find_norm
 from ._match_quant import QuantSite, find_quants
 
@@ -133,7 +133,7 @@ def _same_memory(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     if ours.dtype == theirs.dtype and same_sizes(ours.shape, theirs.shape):
         # A dimension of one element has no stride to speak of.
         long = [dim for dim, size in enumerate(ours.shape) if not same_sizes([size], [1])]
-        return same_sizes([ours.stride(dim) for dim in long], [theirs.stride(dim) for dim in long])
+        return all(same_padding(ours.stride(dim), theirs.stride(dim)) for dim in long)
     sizes = [[tensor.numel() * tensor.element_size()] for tensor in (ours, theirs)]
     return is_contiguous_or_false(ours) and is_contiguous_or_false(theirs) and same_sizes(*sizes)
 
