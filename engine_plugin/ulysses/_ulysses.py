@@ -123,6 +123,9 @@ class Ulysses:
                     f"on rank {self._comm.rank}"
                 )
             push = self._choose(route, fp8, strategy, capturing)
+            if push is None and not capturing:
+                # The kernel compares layouts as it runs, whereas the backend may hang on unequal messages.
+                self._agreement.confirm(layout)
             values, table = _plain(x, as_integers=not fp8), route.table(device, capturing)
             if push is None:
                 work = _backend.prepare(self._all_to_all, values, route, table, fp8, capturing)

@@ -1,14 +1,16 @@
 """Bad arguments, ranks that disagree, failed set-up, and the communicator's life cycle."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from engine_plugin import CollectiveMismatch, CollectiveTimeout, SetupError, Unsupported
 from engine_plugin.ulysses import Layout, Ulysses, _selftest
 from tests.support.cases import BF16, FP16, new_communicator
-from tests.ulysses.support import Case, check_case, shared_ulysses
+from tests.ulysses.support import Case, assert_same, check_case, shared_ulysses
 
 CASE = Case((3, 2), 4)
 
@@ -106,6 +108,24 @@ def stale_lengths(ctx):
 
 def test_layouts_that_disagree_fail_the_communicator(ranks):
     ranks.run(2, stale_lengths)
+
+
+def stale_lengths_on_the_backend(ctx):
+    with new_communicator(ctx, transport="none") as comm:
+        ulysses = Ulysses(comm)
+        with pytest.raises(ValueError, match=r"disagree: .*tokens=\(3, 2\).* rank 0 and .*\(3, 3\).* rank 1"):
+            start(ctx, ulysses, replace(CASE, tokens=(3, 2 + ctx.rank)))
+        with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as exchange:
+            results = [start(ctx, ulysses, CASE).wait() for _ in range(3)]
+            assert exchange.call_count == 1
+            check_case(ctx, ulysses, replace(CASE, tokens=(1, 4)), [None])
+            assert exchange.call_count == 2  # that of `layout()`
+        for result in results:
+            assert_same(result, CASE.inputs_and_outputs("to_heads")[1][ctx.rank], fp8=False)
+
+
+def test_the_backend_compares_each_layout_once(ranks):
+    ranks.run(2, stale_lengths_on_the_backend)
 
 
 def absent_peer(ctx, closes):
