@@ -8,8 +8,9 @@ Only one worker returns a step's tokens, but any worker's garbage can spoil them
   that returns the tokens, from a thread, when its part of the step has ended well.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +72,15 @@ class Steps:
         self._messenger = None
         if stages.world_size > 1 and leads_stage:
             self._messenger = ThreadPoolExecutor(1, "tpfuse-stages")
+
+    @contextmanager
+    def naming_the_cause(self) -> Iterator[None]:
+        """Log a failed call before a step's error reaches the engine, which may kill this worker at once."""
+        try:
+            yield
+        except Exception:
+            self._watchdog.check()
+            raise
 
     def call_the_roll(self) -> None:
         for communicator, strategy in self._rolls:

@@ -41,10 +41,11 @@ class StepGuard:
         if batch.forward_mode.is_prebuilt():  # another server ran it, and the peers may have no such step
             return original(batch, *args, **kwargs)
         self._deadline.arm_if_due()
-        result = original(batch, *args, **kwargs)
-        overlaps = get_schedule().launches_before_result
-        with self._scheduler.forward_stream_ctx if overlaps else contextlib.nullcontext():
-            step = self._steps.end()
+        with self._steps.naming_the_cause():
+            result = original(batch, *args, **kwargs)
+            overlaps = get_schedule().launches_before_result
+            with self._scheduler.forward_stream_ctx if overlaps else contextlib.nullcontext():
+                step = self._steps.end()
         self._in_flight.append((batch.forward_iter, step))
         self._deadline.count(step)
         return result

@@ -28,14 +28,17 @@ class StepGuard:
 
     def execute_model(self, original: Callable[..., Any], scheduler_output: Any) -> Any:
         self._watchdog.check()
-        output = original(scheduler_output)
-        if scheduler_output.total_num_scheduled_tokens:
+        with self.steps.naming_the_cause():
+            output = original(scheduler_output)
+            if not scheduler_output.total_num_scheduled_tokens:
+                return output
             self.last_step = self.steps.end()
-            return self._guarded(output)
-        return output
+        return self._guarded(output)
 
     def sample_tokens(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return self._guarded(original(*args, **kwargs))
+        with self.steps.naming_the_cause():
+            output = original(*args, **kwargs)
+        return self._guarded(output)
 
     def _guarded(self, output: Any) -> Any:
         if output is None or not self._returns_tokens:
