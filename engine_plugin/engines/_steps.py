@@ -2,8 +2,8 @@
 
 Only one worker returns a step's tokens, but any worker's garbage can spoil them:
 - Its own calls. It reads the failure flag once the step has ended on the device.
-- Its tensor-parallel peers'. A rank that gave up on this one in the step's last call still sends its share
-  of the logits. So a step ends with one more tiny call, in which a failed rank stays silent.
+- Its tensor-parallel peers'. A rank that gave up on this one in the last allreduce may still send its share
+  of the logits, through the backend. So one more tiny call follows, in which a failed rank stays silent.
 - Other pipeline stages'. They pass their results on without waiting for the device. So each tells the stage
   that returns the tokens, from a thread, when its part of the step has ended well.
 """

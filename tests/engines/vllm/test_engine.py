@@ -23,9 +23,9 @@ from tests.support.graphs import graph
 pytestmark = pytest.mark.engine
 
 USUAL_MODE = "graphs" if harness.ON_GPU else "eager"
-CALLS_A_STEP = (
-    2 * harness.SMALL["num_hidden_layers"] + 3
-)  # with the embedding's, the logits' and the roll call
+LAST_ALL_REDUCE = 2 * harness.SMALL["num_hidden_layers"]  # of a step; the embedding's is call 0
+LOGITS_GATHER = LAST_ALL_REDUCE + 1
+CALLS_A_STEP = LOGITS_GATHER + 2  # with the roll call, which vLLM does not see
 NO_FUSION = {"fuse_norm": False, "fuse_moe": False}
 TIMEOUT_S = 5
 
@@ -115,11 +115,11 @@ def _be_late_once(worker, rank, call, seconds):
     stock.all_reduce, stock.all_gather = partial(late, stock.all_reduce), partial(late, stock.all_gather)
 
 
-def _first_token_after_a_failure(llm, last_call):
-    """Rank 1 gives up on rank 0 in the step's last call. Rank 0 then finds its data, and sees no error."""
+def _first_token_after_a_failure(llm, call, late_rank=0):
+    """Its peer gives up on the late rank, which then finds the peer's data and sees no error in that call."""
     from vllm import SamplingParams
 
-    llm.collective_rpc(_be_late_once, args=(0, last_call, TIMEOUT_S + 1))
+    llm.collective_rpc(_be_late_once, args=(late_rank, call, TIMEOUT_S + 1))
     try:
         (output,) = llm.generate({"prompt_token_ids": [3, 4]}, SamplingParams(max_tokens=1, detokenize=False))
     except RuntimeError:
@@ -199,7 +199,7 @@ def _go_through_every_hook(llm, generate):
     llm.collective_rpc("compile_or_warm_up_model")
     llm.collective_rpc(_be_late_once, args=(1, 0, TIMEOUT_S + 1))
     results |= _checkpoint(llm, generate)
-    return results | {"after_failure": _first_token_after_a_failure(llm, CALLS_A_STEP - 2)}
+    return results | {"after_failure": _first_token_after_a_failure(llm, LAST_ALL_REDUCE)}
 
 
 def test_moe_model_through_a_workers_whole_life(qwen3_moe, pulling_plan, tmp_path):
@@ -222,8 +222,20 @@ def test_moe_model_through_a_workers_whole_life(qwen3_moe, pulling_plan, tmp_pat
     assert re.search(r"Worker_TP1 .*CollectiveTimeout.*; stopping this worker", run.log)
 
 
+def _fail_in_the_logits_gather(llm, generate):
+    return _first_token_after_a_failure(llm, LOGITS_GATHER, late_rank=1)
+
+
+def test_no_token_leaves_a_rank_that_gave_up_after_the_roll_call(llama, tmp_path):
+    options = {"timeout_s": TIMEOUT_S, **NO_FUSION}
+    run = harness.generate(llama, tmp_path, mode="eager", tpfuse=options, then=_fail_in_the_logits_gather)
+    assert run.tokens == llama.tokens
+    assert run.extra is None
+    assert re.search(r"Worker_TP0 .*CollectiveTimeout.*all_gather.*; stopping this worker", run.log)
+
+
 def _fail_in_the_first_stage(llm, generate):
-    return _first_token_after_a_failure(llm, last_call=2)
+    return _first_token_after_a_failure(llm, call=2)
 
 
 def test_pipeline_stages_each_have_a_communicator_and_share_a_failure(llama, tmp_path):
