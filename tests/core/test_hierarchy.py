@@ -136,7 +136,7 @@ def one_rank_stalls(ctx):
         with pytest.raises(CollectiveError):
             comm.all_reduce(torch.ones(8, device=ctx.device))
         # As set-up does after a failure in tuning.
-        comm._endpoint._start_afresh()
+        comm._endpoint.start_afresh()
         comm.set_timeout(20)
         x, total = pattern(ctx, 1, (2, 4096))
         assert_same_bits(comm.all_reduce(x), total)
