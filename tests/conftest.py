@@ -18,6 +18,8 @@ os.environ.update(
     DO_NOT_TRACK="1",
     OMP_NUM_THREADS="1",
 )
+# Without this, torch only warns of an op that returns its input, unless it finds itself in CI.
+os.environ["TORCHINDUCTOR_ERROR_ON_CUSTOM_OP_ALIASING"] = "1"
 os.environ.setdefault("TPFUSE_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "tpfuse"))
 torch.set_num_threads(1)
 

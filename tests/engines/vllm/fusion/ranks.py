@@ -12,9 +12,15 @@ from pathlib import Path
 
 import torch
 from vllm.config import CompilationConfig, ParallelConfig, VllmConfig, set_current_vllm_config
-from vllm.distributed import get_tp_group, init_distributed_environment, initialize_model_parallel
+from vllm.distributed import (
+    get_ep_group,
+    get_tp_group,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
 from vllm.plugins import load_general_plugins
 
+from engine_plugin.engines._hooks import around
 from engine_plugin.engines.vllm import _fusion
 from engine_plugin.engines.vllm._group import HookedGroup
 from engine_plugin.engines.vllm._state import options_of
@@ -31,6 +37,8 @@ def run_rank(rank, folder, checks):
         init_distributed_environment(2, rank, f"file://{folder}/store", rank, backend="gloo")
         initialize_model_parallel(tensor_model_parallel_size=2)
         HookedGroup(get_tp_group(), config, options_of(config))
+        # vLLM's op promises a new tensor, but on a CPU a group that we leave alone sums in place.
+        around(get_ep_group().device_communicator, "all_reduce", lambda in_place, x: in_place(x.clone()))
         for _ in range(2):
             _fusion.install(config, options_of(config))
         for name, check in checks.items():
