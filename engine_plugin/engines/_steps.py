@@ -84,7 +84,7 @@ class Steps:
 
     def call_the_roll(self) -> None:
         for communicator, strategy in self._rolls:
-            communicator.all_reduce(self._answer, out=self._answer, strategy=strategy)
+            communicator.all_reduce(self._answer, strategy=strategy)  # `out` costs more than a new tensor
 
     def end(self) -> Step:
         """Collective. Call on the stream that has the step's work."""

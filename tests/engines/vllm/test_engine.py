@@ -127,6 +127,13 @@ def _first_token_after_a_failure(llm, call, late_rank=0):
     return list(output.outputs[0].token_ids)
 
 
+def _leave_the_gather_to_vllm(worker):
+    """As when the plan prefers NCCL, and the host has queued the gather before the device fails."""
+    from vllm.distributed import get_tp_group
+
+    del get_tp_group().device_communicator.all_gather
+
+
 def _suspend_and_resume(worker):
     from vllm.distributed import get_tp_group
 
@@ -199,6 +206,8 @@ def _go_through_every_hook(llm, generate):
     llm.collective_rpc("compile_or_warm_up_model")
     llm.collective_rpc(_be_late_once, args=(1, 0, TIMEOUT_S + 1))
     results |= _checkpoint(llm, generate)
+    # The failed rank's share of the logits then arrives, so only the roll call can hold the token back.
+    llm.collective_rpc(_leave_the_gather_to_vllm)
     return results | {"after_failure": _first_token_after_a_failure(llm, LAST_ALL_REDUCE)}
 
 
