@@ -1,7 +1,6 @@
 """The hierarchical allreduce, on pretend hosts that share no memory."""
 
 import ctypes
-import time
 from contextlib import contextmanager
 
 import pytest
@@ -129,10 +128,12 @@ def one_rank_stalls(ctx):
         comm.set_timeout(0.3 if ctx.rank == 2 else 3)
         ctx.barrier()
         if ctx.rank == 3:
-            time.sleep(1)
+            dist.recv(torch.zeros(1), group=ctx.group, group_src=2)
         with pytest.raises(CollectiveError) as caught:
             comm.all_reduce(pattern(ctx, 0, (2, 4096))[0])
             comm.check()
+        if ctx.rank == 2:  # It has given up, so its neighbour may come.
+            dist.send(torch.zeros(1), group=ctx.group, group_dst=3)
         with pytest.raises(CollectiveError):
             comm.all_reduce(torch.ones(8, device=ctx.device))
         # As set-up does after a failure in tuning.

@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 from tests.engines.sglang import harness
-from tests.engines.vllm.harness import EngineFailed
+from tests.engines.vllm.harness import EngineFailed, wait_for_a_peer_to_give_up
 
 pytestmark = pytest.mark.engine
 
 TIMEOUT_S = 2
 DOOMED_PROMPT = [3, 4]
+TOO_LONG = 0  # in place of seconds: until the peer has given up
 
 
 def _be_late_on_request():
@@ -30,6 +31,8 @@ def _be_late_on_request():
             rank, seconds = map(int, Path("late").read_text().split())
             if rank == dist.get_rank():
                 Path("late").unlink()
+                if seconds == TOO_LONG:
+                    wait_for_a_peer_to_give_up("sglang.log")
                 time.sleep(seconds)
         return original(*args, **kwargs)
 
@@ -69,12 +72,12 @@ def fail(launcher, model, folder, rank, seconds, **arguments):
 )
 def test_no_token_of_a_failed_call_leaves_the_engine(launcher, llama, tmp_path, arguments, rank):
     """The peer gives up on the late rank. That rank then finds the peer's data, and sees no error."""
-    fail(launcher, llama, tmp_path, rank, TIMEOUT_S + 1, **arguments)
+    fail(launcher, llama, tmp_path, rank, TOO_LONG, **arguments)
 
 
 @harness.cpu_only
 def test_a_rank_that_never_comes_ends_the_engine(launcher, llama, tmp_path):
     """Its peer gives up on it, and then waits for it again in SGLang's own gather of the logits."""
-    (tmp_path / "late").write_text(f"1 {TIMEOUT_S + 1}")  # in the first step, which must be forgiven
+    (tmp_path / "late").write_text(f"1 {TIMEOUT_S + 2}")  # in the first step, which must be forgiven
     fail(launcher, llama, tmp_path, 0, 10 * harness.DEADLINE_S)
     assert "stopping this worker" in harness.read_log(tmp_path)

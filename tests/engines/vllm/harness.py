@@ -257,6 +257,11 @@ def serve(model, folder, *, env=(), **arguments):
         yield server
 
 
+def wait_for_a_peer_to_give_up(log):
+    """In a worker. A fixed sleep would race with the emulator, which looks at its clock only now and then."""
+    wait_until(lambda: "stopping this worker" in Path(log).read_text(errors="replace"), "a peer to give up")
+
+
 def wait_until(condition, what, deadline_s=60):
     deadline = time.monotonic() + deadline_s
     while not (result := condition()):

@@ -100,7 +100,7 @@ def test_server_reports_its_calls_and_fails_on_a_stalled_rank(llama, tmp_path):
         assert not server.healthy()
 
 
-def _be_late_once(worker, rank, call, seconds):
+def _be_late_once(worker, rank, call, delay):
     """Delay one rank before one of its coming collectives."""
     from vllm.distributed import get_tp_group
 
@@ -109,7 +109,7 @@ def _be_late_once(worker, rank, call, seconds):
 
     def late(collective, *arguments):
         if next(calls) == call and worker.rank == rank:
-            time.sleep(seconds)
+            delay()
         return collective(*arguments)
 
     stock.all_reduce, stock.all_gather = partial(late, stock.all_reduce), partial(late, stock.all_gather)
@@ -119,7 +119,8 @@ def _first_token_after_a_failure(llm, call, late_rank=0):
     """Its peer gives up on the late rank, which then finds the peer's data and sees no error in that call."""
     from vllm import SamplingParams
 
-    llm.collective_rpc(_be_late_once, args=(late_rank, call, TIMEOUT_S + 1))
+    delay = partial(harness.wait_for_a_peer_to_give_up, "vllm.log")
+    llm.collective_rpc(_be_late_once, args=(late_rank, call, delay))
     try:
         (output,) = llm.generate({"prompt_token_ids": [3, 4]}, SamplingParams(max_tokens=1, detokenize=False))
     except RuntimeError:
@@ -204,7 +205,7 @@ def _go_through_every_hook(llm, generate):
     }
     # The first step after a warm-up may be slower on one rank than `timeout_s`.
     llm.collective_rpc("compile_or_warm_up_model")
-    llm.collective_rpc(_be_late_once, args=(1, 0, TIMEOUT_S + 1))
+    llm.collective_rpc(_be_late_once, args=(1, 0, partial(time.sleep, TIMEOUT_S + 2)))
     results |= _checkpoint(llm, generate)
     # The failed rank's share of the logits then arrives, so only the roll call can hold the token back.
     llm.collective_rpc(_leave_the_gather_to_vllm)
