@@ -38,9 +38,11 @@ _COMMON = {
 _BY_MACHINE = {
     "cpu": {"CUDA_VISIBLE_DEVICES": "", "SGLANG_USE_CPU_ENGINE": "1"},
     "one_gpu": {
+        "NCCL_CUMEM_ENABLE": "1",  # NCCL's own default, which SGLang would turn off
         "NCCL_MAX_CTAS": "4",
         "NCCL_MULTI_RANK_GPU_ENABLE": "1",  # NCCL 2.30 and later; see SGLANG_NCCL_SO_PATH
         "NCCL_NVLS_ENABLE": "0",
+        "SGLANG_DETERMINISTIC_NCCL_NCHANNELS": "4",
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0",
         "SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": "1",
     },

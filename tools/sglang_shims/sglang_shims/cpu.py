@@ -6,12 +6,13 @@ that they have on a GPU, which is what tpfuse sees; only its kernels are written
 
 import multiprocessing
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from sglang.kernels.fused_op import BaseFusedOp
 from sglang.srt.arg_groups import choices
 from sglang.srt.distributed import bootstrap
+from sglang.srt.distributed.device_communicators import pynccl
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
@@ -23,6 +24,7 @@ from sglang.srt.runtime_context import get_exec
 
 def apply() -> None:
     bootstrap._bind_threads_if_cpu = lambda device: None  # it wants a NUMA node for each rank
+    pynccl.NCCLLibrary = _no_nccl
     BaseFusedOp._resolve_forward_method = lambda op: op.forward_native
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1  # DP attention pads with it
     choices.DETERMINISTIC_ATTENTION_BACKEND_CHOICES.append("torch_native")
@@ -33,6 +35,10 @@ def apply() -> None:
     _use_triton_runner()
     torch.compiler.set_stance("force_eager")  # SGLang compiles small helpers, at seconds a process
     _share_imports()
+
+
+def _no_nccl(path: str | None) -> NoReturn:
+    raise OSError("a CUDA build of torch brings NCCL, which SGLang would then start on the CPU")
 
 
 def _share_imports() -> None:

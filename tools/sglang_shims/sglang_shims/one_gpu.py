@@ -1,17 +1,32 @@
 """Puts every rank on GPU 0. The ranks run at the same time only under an MPS daemon."""
 
+from typing import Any
+
 import sgl_kernel
-from sglang.kernels.fused_op import BaseFusedOp
 from sglang.srt.distributed import bootstrap
+from sglang.srt.distributed.device_communicators.pynccl import PyNcclCommunicator
+from sglang.srt.distributed.device_communicators.triton_symm_mem_ag import MultimemAllGatherer
 from sglang.srt.entrypoints import engine
-from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.managers import data_parallel_controller
 
 
 def apply() -> None:
     engine.compute_local_gpu_id = data_parallel_controller.local_worker_gpu_id = lambda *_, **__: 0
-    # The NCCL inside torch may refuse two ranks on one device. SGLang's own collectives load NCCL themselves.
-    bootstrap._resolve_backend = lambda device: "gloo"
+    MultimemAllGatherer._create_state = lambda *_, **__: None  # multicast needs a GPU a rank
+    _do_without_torchs_nccl()
     if getattr(sgl_kernel, "IS_STAND_IN", False):
-        BaseFusedOp._resolve_forward_method = lambda op: op.forward_native
-        UnquantizedFusedMoEMethod.forward_native = UnquantizedFusedMoEMethod.forward_cuda
+        from . import no_kernels
+
+        no_kernels.apply()
+
+
+def _do_without_torchs_nccl() -> None:
+    """It may refuse two ranks on one device. SGLang loads its own for graphs, and now uses it always."""
+    bootstrap._resolve_backend = lambda device: "gloo"
+    connect = PyNcclCommunicator.__init__
+
+    def connect_and_enable(communicator: Any, *args: Any, **kwargs: Any) -> None:
+        connect(communicator, *args, **kwargs)
+        communicator.disabled = not communicator.available
+
+    PyNcclCommunicator.__init__ = connect_and_enable
