@@ -30,7 +30,7 @@ DEEPSEEK = {
     "scoring_func": "sigmoid",
     "num_key_value_heads": 4,
     "q_lora_rank": 64,
-    "kv_lora_rank": 64,
+    "kv_lora_rank": 512,  # one of the two that Triton's attention takes
     "qk_nope_head_dim": 32,
     "qk_rope_head_dim": 64,
     "v_head_dim": 32,

@@ -6,6 +6,7 @@ from typing import Any
 import sgl_kernel
 import torch
 from sglang.kernels.fused_op import BaseFusedOp
+from sglang.kernels.ops.kvcache import mla_buffer
 from sglang.kernels.ops.memory import small_field_copy
 from sglang.kernels.ops.sampling import argmax_jit
 from sglang.srt.layers import qk_norm
@@ -14,16 +15,20 @@ from sglang.srt.layers.dual_gemm import DualGemm
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.mem_cache import memory_pool
+from sglang.srt.models import deepseek_v2
 
 
 def apply() -> None:
     BaseFusedOp._resolve_forward_method = lambda op: op.forward_native
     DualGemm._select_mode = lambda *_: None
     argmax_jit.can_argmax = _no
+    deepseek_v2.fused_a_gemm_weight_eligible = _no
+    deepseek_v2.tiny_gemm_bf16 = lambda x, weight, out_dtype: x.to(out_dtype) @ weight.to(out_dtype).T
     fused_set_kv_buffer.enable_fused_set_kv_buffer = _no
     memory_pool.can_use_store_cache = _no
     qk_norm.can_use_fused_inplace_qknorm = _no
     small_field_copy.small_field_copy_available = _no
+    mla_buffer.is_arch_support_pdl = _no  # selects its Triton kernel
     triton_backend.is_arch_support_pdl = _no
     sgl_kernel.weak_ref_tensor = torch.Tensor.detach  # a strong one only costs the graphs some memory
     _use_triton_runner()
