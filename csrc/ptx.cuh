@@ -308,15 +308,21 @@ DEVICE float larger_magnitude(float a, float b) {
 
 DEVICE float multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 
+// rcp.rn without its test of the range: both the value and the result must be normal numbers.
+DEVICE float reciprocal_of_normal(float value) {
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
+  return multiply_add(estimate, multiply_add(-estimate, value, 1.0f), estimate);
+}
+
 // 1 / sqrt(value), with each of the two steps rounded. These are the Newton steps of sqrt.rn and rcp.rn,
 // behind one test of the range instead of one each.
 DEVICE float inverse_square_root(float value) {
-  float estimate, inverse;
+  float estimate;
   asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(value));
   float root = value * estimate;
   root = multiply_add(multiply_add(-root, root, value), 0.5f * estimate, root);
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(root));
-  inverse = multiply_add(inverse, multiply_add(-inverse, root, 1.0f), inverse);
+  const float inverse = reciprocal_of_normal(root);
   if (__builtin_expect(value > 0x1p-100f && value < 0x1p100f, true)) return inverse;
   return 1.0f / __fsqrt_rn(value);
 }

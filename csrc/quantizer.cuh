@@ -7,6 +7,8 @@
 
 enum class Quant { kNone, kStaticFp8, kTokenFp8, kGroupFp8, kGroupFp8Pow2, kNvfp4, kMxfp8 };
 
+DEVICE bool is_infinite(float magnitude) { return ptx::bits_of(magnitude) == 0x7f800000u; }
+
 template <u32 N>
 DEVICE float amax(const float* values) {
   if constexpr (N == 2) {
@@ -16,24 +18,45 @@ DEVICE float amax(const float* values) {
   }
 }
 
-// The IEEE quotients, with one reciprocal for all. Two corrections by the exact remainder give the correctly
-// rounded result (Markstein) unless something overflows, which the guard excludes, or underflows, which
-// happens only far below the smallest code. `bound` is at least every value's magnitude.
+// IEEE division by a positive number, with one reciprocal for many quotients and no branch. Two corrections
+// by the exact remainder give the correctly rounded result (Markstein) unless something overflows, which
+// callers exclude, or underflows, which happens only far below the smallest code.
+class Divisor {
+ public:
+  // From 2^-60 to 2^120, or infinite, or NaN.
+  DEVICE explicit Divisor(float value)
+      : Divisor(is_infinite(value) ? 0.0f : value,
+                is_infinite(value) ? 0.0f : ptx::reciprocal_of_normal(value)) {}
+  DEVICE Divisor(float value, float reciprocal) : value_(value), reciprocal_(reciprocal) {}
+
+  DEVICE float reciprocal() const { return reciprocal_; }
+
+  DEVICE float into(float dividend) const {
+    float quotient = dividend * reciprocal_;
+    // The remainder has this sign so that -0.0 stays.
+    UNROLL for (u32 step = 0; step < 2; ++step) {
+      quotient = ptx::multiply_add(-ptx::multiply_add(value_, quotient, -dividend), reciprocal_, quotient);
+    }
+    return quotient;
+  }
+
+  template <u32 N>
+  DEVICE Array<float, N> into(Array<float, N> dividends) const {
+    UNROLL for (u32 i = 0; i < N; ++i) dividends[i] = into(dividends[i]);
+    return dividends;
+  }
+
+ private:
+  float value_, reciprocal_;
+};
+
+// For any divisor. `bound` is at least every value's magnitude.
 template <u32 N>
 DEVICE Array<float, N> divide(Array<float, N> values, float divisor, float bound) {
   if (__builtin_expect(divisor > 0x1p-60f && divisor < 0x1p60f && bound < 0x1p60f, true)) {
-    const float reciprocal = 1.0f / divisor;
-    UNROLL for (u32 i = 0; i < N; ++i) {
-      float quotient = values[i] * reciprocal;
-      UNROLL for (u32 step = 0; step < 2; ++step) {
-        quotient = ptx::multiply_add(ptx::multiply_add(-divisor, quotient, values[i]), reciprocal, quotient);
-      }
-      values[i] =
-          ptx::float_of(magnitude_bits(quotient) | (ptx::bits_of(values[i]) & 0x80000000u));  // keeps -0.0
-    }
-  } else {
-    UNROLL for (u32 i = 0; i < N; ++i) values[i] /= divisor;
+    return Divisor(divisor).into(values);
   }
+  UNROLL for (u32 i = 0; i < N; ++i) values[i] /= divisor;
   return values;
 }
 
@@ -73,9 +96,7 @@ class Quantizer {
     Array<float, S::kPacks> largest;
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       values[v] = widen<Dtype>(norm[v]);
-      if constexpr (S::kQuant == Quant::kNvfp4) {
-        UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[v][i] *= given_scale;
-      }
+      if constexpr (S::kQuant == Quant::kNvfp4) values[v] = times(values[v], given_scale);
       largest[v] = tile.holds(v) ? amax<kLanes<Dtype>>(values[v].item) : 0.0f;
     }
     float scale = given_scale;
@@ -85,21 +106,23 @@ class Quantizer {
         UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_row = larger(of_row, ptx::bits_of(largest[v]));
         of_row = reducer.max(of_row);
       }
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) largest[v] = ptx::float_of(of_row);
       scale = fp8_scale(of_row, 1.0f / (512 * E4m3::kLargest));
-      if (tile.column(0) == 0) static_cast<float*>(params_.scale_out)[scale_offset(tile, 0)] = scale;
     }
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       if constexpr (S::kQuant == Quant::kNvfp4) {
         store_codes<E2m1>(tile, v, divide(values[v], fp4_group_scale(tile, v, largest[v]), largest[v]));
-      } else if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Pow2 || kIsMx) {
-        const float reciprocal =
-            1.0f / (kIsMx ? mx_scale(tile, v, largest[v]) : fp8_group_scale(tile, v, largest[v]));
-        UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[v][i] *= reciprocal;
-        store_codes<E4m3>(tile, v, values[v]);
+      } else if constexpr (kIsMx) {
+        store_codes<E4m3>(tile, v, times(values[v], 1.0f / mx_scale(tile, v, largest[v])));
+      } else if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Pow2) {
+        write_fp8_group(tile, v, values[v], largest[v]);
+      } else if constexpr (S::kQuant == Quant::kTokenFp8) {
+        store_codes<E4m3>(tile, v, Divisor(scale).into(values[v]));
       } else {
         store_codes<E4m3>(tile, v, divide(values[v], scale, largest[v]));
       }
+    }
+    if (S::kQuant == Quant::kTokenFp8 && tile.column(0) == 0) {
+      static_cast<float*>(params_.scale_out)[scale_offset(tile, 0)] = scale;
     }
   }
 
@@ -127,7 +150,13 @@ class Quantizer {
   static constexpr u32 kBlocks = S::kHidden / kBlockValues, kBlockWords = ceil_div(kBlocks, 4);
 
   static DEVICE float over(u32 amax_bits, float divisor) {
-    return divide<1>({{ptx::float_of(amax_bits)}}, divisor, ptx::float_of(amax_bits))[0];
+    const float peak = ptx::float_of(amax_bits);
+    return is_infinite(peak) ? peak : Divisor(divisor, 1.0f / divisor).into(peak);
+  }
+
+  static DEVICE Values<Dtype> times(Values<Dtype> values, float factor) {
+    UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[i] *= factor;
+    return values;
   }
 
   static DEVICE float fp8_scale(u32 amax_bits, float smallest) {
@@ -153,11 +182,12 @@ class Quantizer {
     }
   }
 
-  DEVICE float fp8_group_scale(const Tile<S>& tile, u32 v, float largest) const {
+  DEVICE void write_fp8_group(const Tile<S>& tile, u32 v, const Values<Dtype>& values, float largest) const {
     constexpr u32 kGroupPacks = 128 / kLanes<Dtype>;
-    float scale = fp8_scale(reduce_lanes<kGroupPacks>(ptx::bits_of(largest), Max{}), 1e-10f);
+    float scale = fp8_scale(max_of_lanes<kGroupPacks>(ptx::bits_of(largest)), 1e-10f);
     const u32 exponent = exponent_above(scale);
     if constexpr (S::kQuant == Quant::kGroupFp8Pow2) scale = ptx::float_of(exponent << 23);
+    store_codes<E4m3>(tile, v, times(values, Divisor(scale).reciprocal()));
     const u32 group = tile.column(v) / kGroupPacks;
     if (tile.holds(v) && tile.column(v) % kGroupPacks == 0) {
       if constexpr (S::kPackedScales) {
@@ -167,7 +197,6 @@ class Quantizer {
         static_cast<float*>(params_.scale_out)[scale_offset(tile, group)] = scale;
       }
     }
-    return scale;
   }
 
   DEVICE void store_block_scale(const Tile<S>& tile, u32 v, u32 code) const {

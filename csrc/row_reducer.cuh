@@ -39,6 +39,16 @@ DEVICE u32 reduce_lanes(u32 value, Op op) {
   return value;
 }
 
+// Over the warp, or over each half of it. Two maxima of the whole warp take less time than four shuffles.
+template <u32 kCount>
+DEVICE u32 max_of_lanes(u32 value) {
+  static_assert(kCount == kWarp || kCount == kWarp / 2);
+  if constexpr (kCount == kWarp) return ptx::warp_max(value);
+  const bool is_upper = ptx::thread_index() & kCount;
+  const u32 lower = ptx::warp_max(is_upper ? 0 : value), upper = ptx::warp_max(is_upper ? value : 0);
+  return is_upper ? upper : lower;
+}
+
 template <class S, u32 kRounds>  // reductions a row
 class RowReducer {
  public:
@@ -83,10 +93,11 @@ class RowReducer {
     return collect(set, Max{});
   }
 
-  // Two rounds in the time of one, which takes a cluster's slots. `largest` goes in and comes out.
-  template <class Meanwhile>
-  DEVICE float sum_and_max(const Array<u32, S::kPacks>& of_packs, u32& largest, Meanwhile meanwhile) {
-    const u32 total = warp_sum(of_packs), peak = ptx::warp_max(largest);
+  // Two rounds in the time of one, which takes a cluster's slots. `of_thread()` fills the sum's idle cycles.
+  template <class Peak, class Meanwhile>
+  DEVICE float sum_and_max(const Array<u32, S::kPacks>& of_packs, Peak of_thread, u32& largest,
+                           Meanwhile meanwhile) {
+    const u32 total = warp_sum(of_packs), peak = ptx::warp_max(of_thread());
     const u32 sums = post(total), peaks = post(peak);
     meanwhile();
     await(sums);

@@ -121,9 +121,10 @@ class Sink {
       UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) squares[i] = ptx::bits_of(values[i] * values[i]);
       of_packs[v] = reduce_pairwise<kLanes<Dtype>>(squares.item, Add{}) & tile.mask(v);
     }
-    u32 peak = kForesees ? weighted_peak(tile, packs, weight) : 0;
-    const float squares =
-        kForesees ? reducer_.sum_and_max(of_packs, peak, meanwhile) : reducer_.sum(of_packs, meanwhile);
+    u32 peak = 0;
+    const auto own_peak = [&] { return weighted_peak(tile, packs, weight); };
+    const float squares = kForesees ? reducer_.sum_and_max(of_packs, own_peak, peak, meanwhile)
+                                    : reducer_.sum(of_packs, meanwhile);
     const float factor = ptx::inverse_square_root(squares / float(S::kHidden) + params_.eps);
     if constexpr (kForesees) foreseen_amax_ = foresee_amax<Dtype>(peak, factor);
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {

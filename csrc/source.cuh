@@ -1,16 +1,20 @@
 // Sources: what a rank contributes to the sum. reference.py defines each.
-// `prefetch` starts the loads that depend on nothing, and `load` does the rest.
+// `prefetch` starts the loads that depend on nothing, and `load` does the rest. `check` reports bad input,
+// and can wait until the result is on its way.
 #pragma once
 
 #include <tile.cuh>
 
 template <class S>
 struct TensorSource {
+  // Whether a push of few tokens keeps the next kernel from starting, and so competing, until it has sent.
+  static constexpr bool kHoldsNextKernel = false;
   const Params& params;
 
   DEVICE void warm(const Tile<S>& tile) const { tile.warm(params.x); }
   DEVICE Packs<S> prefetch(const Tile<S>& tile) const { return tile.load(params.x); }
   DEVICE Packs<S> load(const Tile<S>&, const Packs<S>& packs) const { return packs; }
+  DEVICE void check(const Tile<S>&, const Packs<S>&) const {}
 };
 
 // A weighted sum of expert rows, then the routed scale and the shared expert.
@@ -39,6 +43,7 @@ class ExpertSum {
 
 template <class S>
 struct MoeFinalizeSource {
+  static constexpr bool kHoldsNextKernel = true;
   const Params& params;
 
   static constexpr u32 kRowBytes = Tile<S>::kRowPacks * sizeof(Pack);
@@ -69,7 +74,6 @@ struct MoeFinalizeSource {
         const Pack* from = reinterpret_cast<const Pack*>(column + u64(row(index, k)) * kRowBytes);
         parts[k] = ptx::load_once(from + v * kWarp, row(index, k) < params.source_rows && tile.holds(v));
       }
-      if (v == 0) report_bad_index(tile, index);  // while the loads are in flight
       ExpertSum<S> sum;
       // A skipped expert's weight may be anything, even NaN.
       UNROLL for (u32 k = 0; k < S::kTopK; ++k)
@@ -86,20 +90,21 @@ struct MoeFinalizeSource {
     return high == u32(int(low) >> 31) ? low : ~1u;
   }
 
-  DEVICE void report_bad_index(const Tile<S>& tile, const Index& index) const {
+  DEVICE void check(const Tile<S>& tile, const Routing& routing) const {
+    if (tile.column(0) != 0) return;
     u32 rows_needed = 0;
-    UNROLL for (u32 k = 0; k < S::kTopK; ++k) rows_needed = larger(rows_needed, row(index, k) + 1);
-    if (rows_needed > params.source_rows && tile.column(0) == 0) {
-      ptx::store_system(&params.status->bad_token, tile.token() + 1ull);
-    }
+    UNROLL for (u32 k = 0; k < S::kTopK; ++k) rows_needed = larger(rows_needed, row(routing.index, k) + 1);
+    if (rows_needed > params.source_rows) ptx::store_system(&params.status->bad_token, tile.token() + 1ull);
   }
 };
 
 template <class S>
 struct MoeReduceSource {
+  static constexpr bool kHoldsNextKernel = true;
   const Params& params;
 
   DEVICE void warm(const Tile<S>&) const {}
+  DEVICE void check(const Tile<S>&, const Packs<S>&) const {}
   DEVICE Packs<S> prefetch(const Tile<S>& tile) const {
     return S::kShared ? tile.load(params.shared) : Packs<S>{};
   }

@@ -95,6 +95,15 @@ class Tile {
   const u32 column_;
 };
 
+// All of a source's steps at once.
+template <class S, class Source>
+DEVICE Packs<S> read(const Source& source, const Tile<S>& tile) {
+  const auto inputs = source.prefetch(tile);
+  const Packs<S> packs = source.load(tile, inputs);
+  source.check(tile, inputs);
+  return packs;
+}
+
 // How many of a thread's packs to gather from all ranks at once: about eight loads in flight.
 template <class S>
 constexpr u32 kGatherBatch = smaller(S::kPacks, S::kWorld <= 2   ? 4u

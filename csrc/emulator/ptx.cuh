@@ -140,6 +140,7 @@ inline bool mailbox_complete(SharedAddress mailbox) {
 inline u32 minimum(u32 a, u32 b) { return a < b ? a : b; }
 inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 inline float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline float reciprocal_of_normal(float value) { return 1.0f / value; }
 inline float inverse_square_root(float value) { return 1.0f / __builtin_sqrtf(value); }
 inline float larger_magnitude(float a, float b) {
   const u32 first = bits_of(a) & 0x7fffffff, second = bits_of(b) & 0x7fffffff;

@@ -48,7 +48,7 @@ class Compressed {
   template <class Source>
   DEVICE void send_parts(const Call<S>& call, const Source& source, Tile<S> tile) const {
     do {
-      const Packs<S> packs = source.load(tile, source.prefetch(tile));
+      const Packs<S> packs = read(source, tile);
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         const Span part(widen<Dtype>(tile.holds(v) ? packs[v] : Pack{}));
         const u32 owner = tile.span(v) % kWorld;

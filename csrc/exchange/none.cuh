@@ -11,7 +11,7 @@ struct NoExchange {
   DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) const {
     do {
       const auto operands = sink.prefetch(tile);
-      sink.consume(tile, source.load(tile, source.prefetch(tile)), operands, [] {});
+      sink.consume(tile, read(source, tile), operands, [] {});
     } while (tile.advance());
   }
 };

@@ -34,7 +34,7 @@ class Pull {
       UNROLL for (u32 rank = 0; rank < kKept; ++rank) inputs_[rank] = buffer(call, call.workspace(rank));
       Tile<S> tile = first;
       do {
-        const Packs<S> packs = source.load(tile, source.prefetch(tile));
+        const Packs<S> packs = read(source, tile);
         UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
           ptx::store_system(own_buffer(call) + tile.position(v), packs[v], tile.holds(v) && !call.failed());
         }

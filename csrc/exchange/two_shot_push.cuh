@@ -3,60 +3,63 @@
 //
 // The buffer has two halves. W spans in a row have W different owners, so in the first half an owner uses
 // their W places for its W senders. The second half takes each sum at the span's own place.
-// A thread sends before it waits, and waits only for the same thread of other ranks at the same or an
-// earlier step, so no cycle forms. inbox.cuh has the rest of the argument.
+// inbox.cuh has the protocol's argument.
 #pragma once
 
-#include <exchange/inbox.cuh>
-#include <tile.cuh>
+#include <exchange/push.cuh>
 
 template <class S>
-class TwoShotPush {
+class TwoHops {
+  static constexpr u32 kWorld = S::kWorld;
+
  public:
-  DEVICE explicit TwoShotPush(const Params& params) : params_(params) {}
+  static constexpr u32 kFlightCycles = 0;
 
-  template <class Source, class Sink>
-  DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) const {
-    constexpr u32 kWorld = S::kWorld;
-    auto inputs = source.prefetch(tile);
-    auto operands = sink.prefetch(tile);
-    Call<S> call(params_);
-    Inbox<S> inbox(call);
-    const u32 second_half = ceil_div(params_.rows * Tile<S>::kRowSpans, kWorld) * kWorld;
-    const auto owner = [&](u32 v) { return tile.span(v) % kWorld; };
-    const auto is_foreign = [&](u32 v) { return tile.holds(v) && owner(v) != call.rank(); };
-    const auto is_peer = [&](u32 sender) { return sender != call.rank(); };
-    for (;;) {
-      Packs<S> packs = source.load(tile, inputs);
-      call.greet(tile.row());
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-        packs[v] = inbox.sendable(packs[v]);
-        inbox.send(owner(v), tile.span(v) - owner(v) + call.rank(), packs[v], is_foreign(v));
-        if (is_foreign(v)) packs[v] = all_ones();
-      }
-      call.check_in(tile.row());
+  DEVICE explicit TwoHops(Call<S>& call)
+      : call_(call),
+        inbox_(call),
+        second_half_(ceil_div(call.params().rows * Tile<S>::kRowSpans, kWorld) * kWorld) {}
 
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-        if (!tile.holds(v) || is_foreign(v)) continue;
-        Pack* const slots = inbox.slot(tile.span(v) - call.rank());
-        packs[v] = inbox.sendable(inbox.receive_sum(slots, packs[v]));
-        inbox.send_to_all(second_half + tile.span(v), packs[v]);
-        inbox.template clear<kWorld>(slots, is_peer);
-      }
-
-      Pack* const sums = inbox.slot(second_half + tile.span(0));
-      inbox.receive(packs, sums, owner);
-      sink.consume(tile, packs, operands, [&] {
-        call.check_out();
-        inbox.template clear<S::kPacks>(sums, is_foreign);
-      });
-      if (!tile.advance()) break;
-      inputs = source.prefetch(tile);
-      operands = sink.prefetch(tile);
+  // Leaves all ones in the packs whose sums will come from a peer.
+  DEVICE void send(const Tile<S>& tile, Packs<S>& packs) const {
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      packs[v] = inbox_.sendable(packs[v]);
+      inbox_.send(owner(tile, v), tile.span(v) - owner(tile, v) + call_.rank(), packs[v],
+                  is_foreign(tile, v));
+      if (is_foreign(tile, v)) packs[v] = all_ones();
     }
-    call.finish();
+  }
+
+  DEVICE void relay(const Tile<S>& tile, Packs<S>& packs) {
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      if (!tile.holds(v) || is_foreign(tile, v)) continue;
+      Pack* const slots = inbox_.slot(tile.span(v) - call_.rank());
+      packs[v] = inbox_.sendable(inbox_.receive_sum(slots, packs[v]));
+      inbox_.send_to_all(second_half_ + tile.span(v), packs[v]);
+      inbox_.template clear<kWorld>(slots, [&](u32 sender) { return sender != call_.rank(); });
+    }
+  }
+
+  DEVICE void receive(const Tile<S>& tile, Packs<S>& packs) {
+    sums_ = inbox_.slot(second_half_ + tile.span(0));
+    inbox_.receive(packs, sums_, [&](u32 v) { return owner(tile, v); });
+  }
+
+  DEVICE void clear(const Tile<S>& tile) const {
+    inbox_.template clear<S::kPacks>(sums_, [&](u32 v) { return is_foreign(tile, v); });
   }
 
  private:
-  const Params& params_;
+  static DEVICE u32 owner(const Tile<S>& tile, u32 v) { return tile.span(v) % kWorld; }
+  DEVICE bool is_foreign(const Tile<S>& tile, u32 v) const {
+    return tile.holds(v) && owner(tile, v) != call_.rank();
+  }
+
+  const Call<S>& call_;
+  Inbox<S> inbox_;
+  const u32 second_half_;
+  Pack* sums_;  // of the row that was last received
 };
+
+template <class S>
+using TwoShotPush = Push<S, TwoHops<S>>;

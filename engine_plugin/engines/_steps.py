@@ -92,7 +92,8 @@ class Steps:
         end = None
         if self._answer.is_cuda:
             end = torch.cuda.Event(blocking=True)
-            end.record()
+            # Left to find the device by itself, torch takes several times as long.
+            end.record(torch.cuda.current_stream(self._answer.get_device()))
         if self._messenger is None:
             return Step(end)
         if self._stages.rank_in_group == self._output_stage:

@@ -52,6 +52,7 @@ def ladder(signature: Signature, exchange: str, has_clusters: bool) -> list[Rung
     )
     thin = [
         Rung(cover(widest, 1, steward=exchanges), 256),
+        Rung(cover(min(widest, 4), 2, steward=exchanges), 512),
         Rung(cover(min(widest, 2), 2, steward=exchanges), 1024),
     ]
     return [*(rung for rung in thin if rung.geometry.packs <= 2), bulk]
