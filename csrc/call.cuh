@@ -36,16 +36,10 @@ class Call {
     ptx::warm_l2(&reinterpret_cast<const Control*>(params.own_workspace)->headers[0][params.rank]);
   }
 
-  // The next kernel starts only once every block is here, so it cannot take the SMs that this one needs.
-  static DEVICE void admit_next_kernel(const Params& params) {
-    if (params.dependent_launch) ptx::let_next_kernel_start();
-  }
-
-  static DEVICE void run_steward(const Params& params, bool holds_next_kernel) {
+  static DEVICE void run_steward(const Params& params) {
     Call call(params, true);
     call.greet(0);
     call.check_in(0);
-    if (holds_next_kernel) admit_next_kernel(params);
     call.finish();
   }
 

@@ -86,6 +86,9 @@ template <class S>
 class Quantizer {
  public:
   static constexpr bool kTakesScale = S::kQuant == Quant::kStaticFp8 || S::kQuant == Quant::kNvfp4;
+  // A round between a cluster's blocks is slow enough to be worth saving.
+  static constexpr bool kForeseesAmax =
+      S::kQuant == Quant::kTokenFp8 && S::kCluster && kLanes<typename S::Dtype> == 8;
 
   DEVICE explicit Quantizer(const Params& params) : params_(params) {}
 
@@ -99,30 +102,24 @@ class Quantizer {
       if constexpr (S::kQuant == Quant::kNvfp4) values[v] = times(values[v], given_scale);
       largest[v] = tile.holds(v) ? amax<kLanes<Dtype>>(values[v].item) : 0.0f;
     }
-    float scale = given_scale;
     if constexpr (S::kQuant == Quant::kTokenFp8) {
-      u32 of_row = foreseen_amax;
-      if (!of_row) {
-        UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_row = larger(of_row, ptx::bits_of(largest[v]));
-        of_row = reducer.max(of_row);
-      }
-      scale = fp8_scale(of_row, 1.0f / (512 * E4m3::kLargest));
+      // Foresight seldom fails, and a branch before these steps would cost more than doing them twice then.
+      if constexpr (kForeseesAmax) write_fp8_token(tile, values, foreseen_amax);
+      if (__builtin_expect(foreseen_amax != 0, kForeseesAmax)) return;
+      u32 of_thread = 0;
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_thread = larger(of_thread, ptx::bits_of(largest[v]));
+      return write_fp8_token(tile, values, reducer.max(of_thread));
     }
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       if constexpr (S::kQuant == Quant::kNvfp4) {
         store_codes<E2m1>(tile, v, divide(values[v], fp4_group_scale(tile, v, largest[v]), largest[v]));
       } else if constexpr (kIsMx) {
         store_codes<E4m3>(tile, v, times(values[v], 1.0f / mx_scale(tile, v, largest[v])));
-      } else if constexpr (S::kQuant == Quant::kGroupFp8 || S::kQuant == Quant::kGroupFp8Pow2) {
-        write_fp8_group(tile, v, values[v], largest[v]);
-      } else if constexpr (S::kQuant == Quant::kTokenFp8) {
-        store_codes<E4m3>(tile, v, Divisor(scale).into(values[v]));
+      } else if constexpr (S::kQuant == Quant::kStaticFp8) {
+        store_codes<E4m3>(tile, v, divide(values[v], given_scale, largest[v]));
       } else {
-        store_codes<E4m3>(tile, v, divide(values[v], scale, largest[v]));
+        write_fp8_group(tile, v, values[v], largest[v]);
       }
-    }
-    if (S::kQuant == Quant::kTokenFp8 && tile.column(0) == 0) {
-      static_cast<float*>(params_.scale_out)[scale_offset(tile, 0)] = scale;
     }
   }
 
@@ -180,6 +177,14 @@ class Quantizer {
     if (kGroups % 4 && group == kGroups - 1) {
       UNROLL for (u32 padding = kGroups % 4; padding < 4; ++padding) bytes[padding] = 0;
     }
+  }
+
+  DEVICE void write_fp8_token(const Tile<S>& tile, const Array<Values<Dtype>, S::kPacks>& values,
+                              u32 amax_bits) const {
+    const float scale = fp8_scale(amax_bits, 1.0f / (512 * E4m3::kLargest));
+    const Divisor divisor(scale);
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) store_codes<E4m3>(tile, v, divisor.into(values[v]));
+    if (tile.column(0) == 0) static_cast<float*>(params_.scale_out)[scale_offset(tile, 0)] = scale;
   }
 
   DEVICE void write_fp8_group(const Tile<S>& tile, u32 v, const Values<Dtype>& values, float largest) const {

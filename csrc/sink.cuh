@@ -30,16 +30,6 @@ class Sink {
       ptx::warm_l2(Row<typename S::Weight, kLanes<Dtype>>::address(params_.weight, tile.column_to_read(0)));
   }
 
-  // Brings a few rows of the residual into L2 while a pull's handshake leaves the memory idle.
-  DEVICE void warm_rows(Tile<S> tile) const {
-    if constexpr (S::kResidual) {
-      u32 rows = 0;
-      do {
-        UNROLL for (u32 v = 0; v < S::kPacks; ++v) tile.warm(params_.residual, v);
-      } while (++rows < 16 / S::kPacks && tile.advance());
-    }
-  }
-
   DEVICE Operands prefetch(const Tile<S>& tile) const {
     Operands operands;
     if constexpr (S::kResidual) operands.residual = tile.load(params_.residual);
@@ -75,8 +65,7 @@ class Sink {
 
  private:
   static constexpr bool kNormalizes = S::kWritesNorm || S::kQuant != Quant::kNone;
-  // A round between a cluster's blocks is slow enough to be worth saving.
-  static constexpr bool kForeseesAmax = S::kQuant == Quant::kTokenFp8 && S::kCluster && kLanes<Dtype> == 8;
+  static constexpr bool kForeseesAmax = Quantizer<S>::kForeseesAmax;
   // A thread with many packs has many rows too: its weights come from L1, and registers are short.
   static constexpr bool kPrefetchesColumns = S::kPacks <= 2;
 

@@ -7,8 +7,6 @@
 
 template <class S>
 struct TensorSource {
-  // Whether a push of few tokens keeps the next kernel from starting, and so competing, until it has sent.
-  static constexpr bool kHoldsNextKernel = false;
   const Params& params;
 
   DEVICE void warm(const Tile<S>& tile) const { tile.warm(params.x); }
@@ -43,7 +41,6 @@ class ExpertSum {
 
 template <class S>
 struct MoeFinalizeSource {
-  static constexpr bool kHoldsNextKernel = true;
   const Params& params;
 
   static constexpr u32 kRowBytes = Tile<S>::kRowPacks * sizeof(Pack);
@@ -100,7 +97,6 @@ struct MoeFinalizeSource {
 
 template <class S>
 struct MoeReduceSource {
-  static constexpr bool kHoldsNextKernel = true;
   const Params& params;
 
   DEVICE void warm(const Tile<S>&) const {}

@@ -59,8 +59,8 @@ class Tile {
   // address would be worked out after the dependent-launch wait instead of before it.
   DEVICE u32 column_to_read(u32 v) const { return kRagged ? smaller(column(v), kRowPacks - 1) : column(v); }
 
-  DEVICE void warm(const Pack* tensor, u32 v = 0) const {
-    if (kRagged || holds(v)) ptx::warm_l2(tensor + offset_to_read(v));
+  DEVICE void warm(const Pack* tensor) const {
+    if (kRagged || holds(0)) ptx::warm_l2(tensor + offset_to_read(0));
   }
 
   DEVICE Packs<S> load(const Pack* from) const {

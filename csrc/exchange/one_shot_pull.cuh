@@ -13,7 +13,7 @@ class OneShotPull : Pull<S> {
   DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) {
     constexpr u32 kBatch = kGatherBatch<S>;
     Call<S> call(this->params_);
-    this->share_inputs(call, source, sink, tile);
+    this->share_inputs(call, source, tile);
     do {
       const auto operands = sink.prefetch(tile);
       Packs<S> packs;

@@ -10,10 +10,6 @@ class OneHop {
   static constexpr u32 kWorld = S::kWorld;
 
  public:
-  // To cross one chip, and for a block's stores to leave it. Any link takes longer.
-  static constexpr u32 kFlightCycles =
-      130 + smaller(kWorld - 1, 7u) * Tile<S>::kBlockPacks * u32(sizeof(Pack)) / 32;
-
   DEVICE explicit OneHop(Call<S>& call) : call_(call), inbox_(call) {}
 
   DEVICE void send(const Tile<S>& tile, Packs<S>& packs) const {
@@ -21,6 +17,12 @@ class OneHop {
       packs[v] = inbox_.sendable(packs[v]);
       inbox_.send_to_all(tile.span(v) * kWorld + call_.rank(), packs[v], tile.holds(v));
     }
+  }
+
+  // A poll that sets out before the data can have landed only holds up the one that would find it.
+  DEVICE void let_land() const {
+    constexpr u32 kRowBytes = (kMulticast ? 1 : kWorld - 1) * Tile<S>::kRowPacks * sizeof(Pack);
+    ptx::idle_for(kFlightCycles + call_.params().rows * (kRowBytes / kBytesPerCycle));
   }
 
   DEVICE void relay(const Tile<S>&, Packs<S>&) const {}
@@ -52,6 +54,9 @@ class OneHop {
   }
 
  private:
+  // Within one chip. Any link takes longer.
+  static constexpr u32 kFlightCycles = 240, kBytesPerCycle = 1024;
+
   DEVICE bool is_foreign(const Tile<S>& tile, u32 slot) const {
     return tile.holds(slot / kWorld) && inbox_.is_awaited(slot % kWorld);
   }

@@ -23,8 +23,8 @@ class Pull {
 
  protected:
   // Returns once `gather` may read this block's part of every rank's input.
-  template <class Source, class Sink>
-  DEVICE void share_inputs(Call<S>& call, const Source& source, const Sink& sink, const Tile<S>& first) {
+  template <class Source>
+  DEVICE void share_inputs(Call<S>& call, const Source& source, const Tile<S>& first) {
     call.greet(first.row());
     call.check_in(first.row());
     is_registered_ = inputs_[0];
@@ -43,7 +43,6 @@ class Pull {
     // Earlier kernels wrote all of a registered input, so one block's release, a costly thing, covers it.
     const u32 announcer = is_registered_ ? 0 : ptx::block_index();
     if (announcer == ptx::block_index()) Meeting<S>::signal(call, kInputReady);
-    if (!is_registered_) sink.warm_rows(first);
     Meeting<S>::await(call, kInputReady, announcer);
   }
 

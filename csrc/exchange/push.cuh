@@ -17,6 +17,10 @@ class Push {
   template <class Source, class Sink>
   DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) const {
     auto inputs = source.prefetch(tile);
+    // Unless the source is one load, the sink's loads come after the sends, which would queue behind them.
+    constexpr bool kSinkLoadsFirst = !S::kLoops && sizeof(inputs) == sizeof(Pack);
+    typename Sink::Operands operands;
+    if constexpr (kSinkLoadsFirst) operands = sink.prefetch(tile);
     Call<S> call(params_);
     Hops hops(call);
     const auto send = [&](const Tile<S>& row) {
@@ -27,8 +31,7 @@ class Push {
       source.check(row, inputs);
       return packs;
     };
-    // The sink's loads come after the sends, which would otherwise queue behind them.
-    const auto finish = [&](Packs<S> packs, const typename Sink::Operands& operands) {
+    const auto finish = [&](Packs<S> packs) {
       hops.receive(tile, packs);
       sink.consume(tile, packs, operands, [&] {
         call.check_out();
@@ -44,17 +47,16 @@ class Push {
         hops.relay(tile, packs);
         Packs<S> ahead;
         if (has_next) ahead = send(next);
-        finish(packs, sink.prefetch(tile));
+        operands = sink.prefetch(tile);
+        finish(packs);
         if (!has_next) break;
         packs = ahead;
       }
     } else {
-      const auto operands = sink.prefetch(tile);
-      if constexpr (Source::kHoldsNextKernel) Call<S>::admit_next_kernel(params_);
-      // A poll that sets out before the data can have landed only holds up the one that would find it.
-      if constexpr (S::kHidden && Hops::kFlightCycles) ptx::idle_for(Hops::kFlightCycles);
+      if constexpr (!kSinkLoadsFirst) operands = sink.prefetch(tile);
+      if constexpr (S::kHidden) hops.let_land();
       hops.relay(tile, packs);
-      finish(packs, operands);
+      finish(packs);
     }
     call.finish();
   }

@@ -16,32 +16,47 @@ class TwoShotPull : Pull<S> {
 
   template <class Source, class Sink>
   DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) {
-    const Params& params = this->params_;
-    Call<S> call(params);
-    this->share_inputs(call, source, sink, tile);
+    Call<S> call(this->params_);
+    this->share_inputs(call, source, tile);
     if constexpr (kInSwitch) ptx::fence_aliases();
     if (!call.failed()) add_up_own_spans(call, tile);
-    Meeting<S>::meet(call, kDoneReading);
+    Meeting<S>::signal(call, kDoneReading);
+    auto next_operands = sink.prefetch(tile);
+    Meeting<S>::await(call, kDoneReading);
     if constexpr (kInSwitch) ptx::fence_aliases();
 
+    // The next row's loads are in flight while this one is consumed.
     u32 span = ptx::thread_index() / kWarp * S::kPacks;
-    do {
-      Packs<S> packs;
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-        const u32 owner = (span + v + ptx::block_index()) % S::kWorld;
-        const Pack* sums = this->buffer(call, kInSwitch ? params.own_workspace : call.workspace(owner));
-        packs[v] = tile.holds(v) ? all_ones() : Pack{};
-        if (tile.holds(v) && !call.failed()) packs[v] = ptx::load_system(sums + tile.position(v));
+    Packs<S> next_sums = read_sums(call, tile, span);
+    for (Tile<S> next = tile;; tile.advance()) {
+      const Packs<S> sums = next_sums;
+      const auto operands = next_operands;
+      const bool has_next = next.advance();
+      if (has_next) {
+        next_sums = read_sums(call, next, span += kBlockSpans);
+        next_operands = sink.prefetch(next);
       }
-      sink.consume(tile, packs, sink.prefetch(tile), [] {});
-      span += kBlockSpans;
-    } while (tile.advance());
+      sink.consume(tile, sums, operands, [] {});
+      if (!has_next) break;
+    }
     call.finish();
   }
 
  private:
   static constexpr u32 kWarps = S::kThreads / kWarp;
   static constexpr u32 kBlockSpans = kWarps * S::kPacks;
+
+  // `span` is the number of the tile's first, as `add_up_own_spans` counts them.
+  DEVICE Packs<S> read_sums(const Call<S>& call, const Tile<S>& tile, u32 span) const {
+    Packs<S> packs;
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      const u32 owner = (span + v + ptx::block_index()) % S::kWorld;
+      const Pack* sums = this->buffer(call, kInSwitch ? this->params_.own_workspace : call.workspace(owner));
+      packs[v] = tile.holds(v) ? all_ones() : Pack{};
+      if (tile.holds(v) && !call.failed()) packs[v] = ptx::load_system(sums + tile.position(v));
+    }
+    return packs;
+  }
 
   // Number a block's spans through all its rows: span s belongs to rank (s + block) mod W. The warps share
   // this rank's evenly, whichever of them will consume the sums.

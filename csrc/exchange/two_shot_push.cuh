@@ -13,8 +13,6 @@ class TwoHops {
   static constexpr u32 kWorld = S::kWorld;
 
  public:
-  static constexpr u32 kFlightCycles = 0;
-
   DEVICE explicit TwoHops(Call<S>& call)
       : call_(call),
         inbox_(call),
@@ -29,6 +27,8 @@ class TwoHops {
       if (is_foreign(tile, v)) packs[v] = all_ones();
     }
   }
+
+  DEVICE void let_land() const {}
 
   DEVICE void relay(const Tile<S>& tile, Packs<S>& packs) {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {

@@ -52,9 +52,11 @@ def ladder(signature: Signature, exchange: str, has_clusters: bool) -> list[Rung
     )
     thin = [
         Rung(cover(widest, 1, steward=exchanges), 256),
-        Rung(cover(min(widest, 4), 2, steward=exchanges), 512),
         Rung(cover(min(widest, 2), 2, steward=exchanges), 1024),
     ]
+    if exchanges and signature.source.kind != "tensor":
+        # A push holds two rows, and with four packs a thread the experts' loads would spill.
+        bulk = Rung(cover(1, 2, loops=True), math.inf)
     return [*(rung for rung in thin if rung.geometry.packs <= 2), bulk]
 
 

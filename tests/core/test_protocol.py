@@ -84,7 +84,7 @@ FAULTS = {
     ),
     "a read before the dependent-launch wait": (
         "kernel.cuh",
-        "  await_turn();\n  exchange",
+        "  await_turn(params);\n  exchange",
         "  ptx::let_next_kernel_start();\n  exchange",
         "two_shot_push",
     ),
