@@ -31,7 +31,7 @@ def capture_two_graphs(group):
             with graph(harness.HOST) as captured:
                 outputs.append(group.all_reduce(x))
             graphs.append(captured)
-    group.tpfuse.check()  # the eager calls were on SGLang's capture stream, and a replay must not overtake them
+    group.tpfuse.check()  # or a replay could overtake the eager calls, which were on another stream
     return inputs, outputs, graphs
 
 

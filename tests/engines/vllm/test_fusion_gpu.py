@@ -86,7 +86,7 @@ def test_batch_invariant_mode_keeps_the_fusion_and_the_log_probabilities(qwen3_m
         tmp_path,
         mode="graphs",
         env={"VLLM_BATCH_INVARIANT": "1"},
-        # Many short rows are many small blocks. With one waiting on every SM, the peer's GEMM could not start.
+        # Short rows make many small blocks. With one waiting on every SM, the peer's GEMM cannot start.
         tpfuse={"max_sms": 4},
         max_num_seqs=16,
         max_num_batched_tokens=512,
