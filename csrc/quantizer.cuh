@@ -103,7 +103,7 @@ class Quantizer {
       largest[v] = tile.holds(v) ? amax<kLanes<Dtype>>(values[v].item) : 0.0f;
     }
     if constexpr (S::kQuant == Quant::kTokenFp8) {
-      // Foresight seldom fails, and a branch before these steps would cost more than doing them twice then.
+      // Foresight seldom fails, and then the wrong codes are overwritten: a branch first would cost more.
       if constexpr (kForeseesAmax) write_fp8_token(tile, values, foreseen_amax);
       if (__builtin_expect(foreseen_amax != 0, kForeseesAmax)) return;
       u32 of_thread = 0;

@@ -14,7 +14,7 @@ class Sink {
   using Weights = Array<Row<Weight, kLanes<Dtype>>, S::kPacks>;
 
  public:
-  // What `consume` needs besides the sum. An exchange fetches it before it waits.
+  // What `consume` needs besides the sum. An exchange fetches it before its last wait.
   struct Operands {
     Packs<S> bias, residual;
     Weights<typename S::PreWeight> pre_weight;

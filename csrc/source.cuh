@@ -7,6 +7,7 @@
 
 template <class S>
 struct TensorSource {
+  static constexpr bool kGathers = false;
   const Params& params;
 
   DEVICE void warm(const Tile<S>& tile) const { tile.warm(params.x); }
@@ -41,6 +42,7 @@ class ExpertSum {
 
 template <class S>
 struct MoeFinalizeSource {
+  static constexpr bool kGathers = true;
   const Params& params;
 
   static constexpr u32 kRowBytes = Tile<S>::kRowPacks * sizeof(Pack);
@@ -97,6 +99,7 @@ struct MoeFinalizeSource {
 
 template <class S>
 struct MoeReduceSource {
+  static constexpr bool kGathers = true;
   const Params& params;
 
   DEVICE void warm(const Tile<S>&) const {}

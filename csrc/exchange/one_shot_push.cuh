@@ -1,6 +1,6 @@
 // Every rank sends its whole input to every other, and adds up what it receives: one hop, (W-1)N bytes a
-// rank. The buffer holds, for each span of the message, one span for each sender. inbox.cuh has the
-// protocol's argument.
+// rank. The buffer holds, for each span of the message, one span for each sender. push.cuh and inbox.cuh have
+// the protocol's argument.
 #pragma once
 
 #include <exchange/push.cuh>
@@ -22,7 +22,7 @@ class OneHop {
   // A poll that sets out before the data can have landed only holds up the one that would find it.
   DEVICE void let_land() const {
     constexpr u32 kRowBytes = (kMulticast ? 1 : kWorld - 1) * Tile<S>::kRowPacks * sizeof(Pack);
-    ptx::idle_for(kFlightCycles + call_.params().rows * (kRowBytes / kBytesPerCycle));
+    ptx::idle_for(smaller(kFlightCycles + call_.params().rows * kRowBytes / kBytesPerCycle, kLongestIdle));
   }
 
   DEVICE void relay(const Tile<S>&, Packs<S>&) const {}
@@ -56,6 +56,8 @@ class OneHop {
  private:
   // Within one chip. Any link takes longer.
   static constexpr u32 kFlightCycles = 240, kBytesPerCycle = 1024;
+  // A busy link holds up the stores themselves, and idling after that would add to its time.
+  static constexpr u32 kLongestIdle = 800;
 
   DEVICE bool is_foreign(const Tile<S>& tile, u32 slot) const {
     return tile.holds(slot / kWorld) && inbox_.is_awaited(slot % kWorld);

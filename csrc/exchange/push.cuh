@@ -2,8 +2,9 @@
 // `receive` completes its sum, and `clear` empties its slots.
 //
 // A block with many rows sends the next before it receives this one, so the data has time to land. A thread
-// waits only for the same thread of other ranks, for a step that comes earlier in their order, so no cycle
-// forms. inbox.cuh has the rest of the argument.
+// waits only for the same thread of other ranks, for a step that comes earlier in their order, and reaches
+// the sink's barriers having sent all that such steps need, so no cycle forms. inbox.cuh has the rest of the
+// argument.
 #pragma once
 
 #include <exchange/inbox.cuh>
@@ -18,7 +19,7 @@ class Push {
   DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) const {
     auto inputs = source.prefetch(tile);
     // Unless the source is one load, the sink's loads come after the sends, which would queue behind them.
-    constexpr bool kSinkLoadsFirst = !S::kLoops && sizeof(inputs) == sizeof(Pack);
+    constexpr bool kSinkLoadsFirst = !S::kLoops && S::kPacks == 1 && !Source::kGathers;
     typename Sink::Operands operands;
     if constexpr (kSinkLoadsFirst) operands = sink.prefetch(tile);
     Call<S> call(params_);

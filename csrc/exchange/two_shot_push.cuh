@@ -3,7 +3,7 @@
 //
 // The buffer has two halves. W spans in a row have W different owners, so in the first half an owner uses
 // their W places for its W senders. The second half takes each sum at the span's own place.
-// inbox.cuh has the protocol's argument.
+// push.cuh and inbox.cuh have the protocol's argument.
 #pragma once
 
 #include <exchange/push.cuh>
