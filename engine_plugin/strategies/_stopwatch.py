@@ -14,6 +14,8 @@ from engine_plugin.strategies._operation import Inputs
 from engine_plugin.strategies._selftest import HIDDEN, NORM, NORM_SCALARS
 from engine_plugin.strategies._tuner import Candidate
 
+_CYCLES_TO_LAUNCH_A_GRAPH = 200_000
+
 
 class GpuStopwatch:
     def __init__(self, dispatcher: Dispatcher, graphs: Graphs, rounds: int) -> None:
@@ -71,13 +73,16 @@ class GpuStopwatch:
                         batches[candidate] = graph.replay
                 if mode == "registered":
                     cleanup.callback(captured.release)  # type: ignore[attr-defined]
-            return [self._seconds(batches[candidate]) / calls for candidate in candidates]
+            return [self._seconds(batches[c], is_eager=c[0] == "eager") / calls for c in candidates]
 
-    def _seconds(self, batch: Callable[[], None]) -> float:
+    def _seconds(self, batch: Callable[[], None], is_eager: bool) -> float:
         # The first batch only brings the ranks into step.
         marks = [torch.cuda.Event(enable_timing=True) for _ in range(self._rounds + 1)]
+        if not is_eager:
+            # A graph of small calls can take longer to launch than to run, so the host gets a head start.
+            torch.cuda._sleep(_CYCLES_TO_LAUNCH_A_GRAPH * len(marks))
         for mark in marks:
             batch()
-            mark.record()
+            mark.record(self._stream)
         self._stream.synchronize()
         return float(statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))) / 1e3

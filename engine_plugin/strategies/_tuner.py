@@ -20,6 +20,8 @@ _QUICK_TOKENS = tuple(2**power for power in range(13))  # 8 KiB to 32 MiB
 _THOROUGH_TOKENS = tuple(sorted({round(2 ** (power / 2)) for power in range(29)}))  # to 128 MiB
 # A strategy keeps the next size unless another is this much faster, so that noise does not shred the plan.
 _MARGIN = 1.02
+# A disturbance only ever adds time, and one that decided a size would stay in the cached plan.
+_PASSES = 2
 # One-shot only falls further behind as messages grow.
 _HOPELESS = 2.0
 _RIVALS = {
@@ -54,6 +56,10 @@ def tune(
         by_rank = bootstrap.exchange("tuning", lambda: stopwatch(kind, tokens, candidates))
         return dict(zip(candidates, map(max, zip(*by_rank, strict=True)), strict=True))
 
+    def best_pass(kind: str, tokens: int, candidates: list[Candidate]) -> dict[Candidate, float]:
+        passes = [slowest_rank(kind, tokens, candidates) for _ in range(_PASSES)]
+        return {candidate: min(times[candidate] for times in passes) for candidate in candidates}
+
     winners: dict[tuple[str, str], list[str]] = {key: [] for key in product(KINDS, MODES)}
     for kind_number, kind in enumerate(KINDS):
         running = [(mode, name) for mode in ("graph", "registered") for name in strategies[mode]]
@@ -62,12 +68,12 @@ def tune(
             same_as = {
                 c: c if c[1] in EXCHANGES and EXCHANGES[c[1]].pulls else ("graph", c[1]) for c in running
             }
-            measured = slowest_rank(kind, tokens, list(dict.fromkeys(same_as.values())))
+            measured = best_pass(kind, tokens, list(dict.fromkeys(same_as.values())))
             times = {candidate: measured[timed] for candidate, timed in same_as.items()}
             # Eagerly our kernels all cost the host the same, which would hide their own differences.
             kernel = min((c for c in times if c[0] == "graph" and c[1] != BACKEND), key=times.__getitem__)[1]
             eager = [("eager", name) for name in (kernel, BACKEND) if name in strategies["eager"]]
-            times |= slowest_rank(kind, tokens, eager) if len(eager) > 1 else {eager[0]: 1.0}
+            times |= best_pass(kind, tokens, eager) if len(eager) > 1 else {eager[0]: 1.0}
             for mode in MODES:
                 chosen = winners[kind, mode]
                 in_mode = {name: time for (its_mode, name), time in times.items() if its_mode == mode}

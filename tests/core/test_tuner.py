@@ -1,6 +1,7 @@
 """Tuning: one plan for all ranks, made of the winners, and kept for the next start."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -57,6 +58,25 @@ def test_the_plan_takes_each_sizes_winner_on_the_slowest_rank(ranks):
         (2896 * KIB, "two_shot_push"),
         (math.inf, "two_shot_pull"),
     )
+
+
+def disturbed(ctx, slow_pass):
+    """One rank's first or second timing of the winner is three times too long, at every size."""
+    seen = Counter()
+
+    def stopwatch(kind, tokens, candidates):
+        is_disturbed = ctx.rank == 1 and seen[kind, tokens] == slow_pass
+        seen[kind, tokens] += 1
+        return [1 + 2 * is_disturbed if name == "one_shot_push" else 1.3 for _, name in candidates]
+
+    contenders = dict.fromkeys(("eager", "graph", "registered"), ("one_shot_push", "two_shot_push"))
+    return _tuner.tune(Bootstrap(ctx.group, ctx.device), stopwatch, contenders, "nvlink")
+
+
+@pytest.mark.parametrize("slow_pass", [0, 1])
+def test_one_disturbed_timing_decides_nothing(ranks, slow_pass):
+    for plan in ranks.run(2, disturbed, slow_pass):
+        assert set(plan.rules.values()) == {((math.inf, "one_shot_push"),)}
 
 
 class Rigged(Backend):
