@@ -25,14 +25,18 @@ class GpuStopwatch:
         self._stream = current if current.cuda_stream else torch.cuda.Stream(dispatcher.device)
         self._generator = torch.Generator(dispatcher.device)
 
-    def __call__(self, kind: str, tokens: int, candidates: Sequence[Candidate]) -> list[float]:
+    def __call__(
+        self, kind: str, tokens: int, candidates: Sequence[Candidate], passes: int
+    ) -> list[list[float]]:
         with torch.cuda.device(self._dispatcher.device), torch.cuda.stream(self._stream):
             try:
-                return self._measure(kind, tokens, candidates)
+                return self._measure(kind, tokens, candidates, passes)
             finally:
                 torch.cuda.empty_cache()
 
-    def _measure(self, kind: str, tokens: int, candidates: Sequence[Candidate]) -> list[float]:
+    def _measure(
+        self, kind: str, tokens: int, candidates: Sequence[Candidate], passes: int
+    ) -> list[list[float]]:
         x, residual, weight = (
             torch.randn(
                 shape, generator=self._generator, device=self._dispatcher.device, dtype=torch.bfloat16
@@ -73,7 +77,10 @@ class GpuStopwatch:
                         batches[candidate] = graph.replay
                 if mode == "registered":
                     cleanup.callback(captured.release)  # type: ignore[attr-defined]
-            return [self._seconds(batches[c], is_eager=c[0] == "eager") / calls for c in candidates]
+            return [
+                [self._seconds(batches[c], is_eager=c[0] == "eager") / calls for c in candidates]
+                for _ in range(passes)
+            ]
 
     def _seconds(self, batch: Callable[[], None], is_eager: bool) -> float:
         # The first batch only brings the ranks into step.

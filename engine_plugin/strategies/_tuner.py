@@ -32,8 +32,10 @@ _RIVALS = {
 
 
 class Stopwatch(Protocol):
-    def __call__(self, kind: str, tokens: int, candidates: Sequence[Candidate]) -> list[float]:
-        """Collective. This rank's seconds a call, for each candidate."""
+    def __call__(
+        self, kind: str, tokens: int, candidates: Sequence[Candidate], passes: int
+    ) -> list[list[float]]:
+        """Collective. This rank's seconds a call: for each pass, for each candidate."""
 
 
 def scratch_bytes(thorough: bool) -> int:
@@ -52,13 +54,10 @@ def tune(
     """Collective. `strategies` says which may run in each mode. All ranks share the times, so the plan."""
     sizes = _THOROUGH_TOKENS if thorough else _QUICK_TOKENS
 
-    def slowest_rank(kind: str, tokens: int, candidates: list[Candidate]) -> dict[Candidate, float]:
-        by_rank = bootstrap.exchange("tuning", lambda: stopwatch(kind, tokens, candidates))
-        return dict(zip(candidates, map(max, zip(*by_rank, strict=True)), strict=True))
-
     def best_pass(kind: str, tokens: int, candidates: list[Candidate]) -> dict[Candidate, float]:
-        passes = [slowest_rank(kind, tokens, candidates) for _ in range(_PASSES)]
-        return {candidate: min(times[candidate] for times in passes) for candidate in candidates}
+        by_rank = bootstrap.exchange("tuning", lambda: stopwatch(kind, tokens, candidates, _PASSES))
+        on_slowest_rank = torch.tensor(by_rank, dtype=torch.float64, device="cpu").amax(0)
+        return dict(zip(candidates, on_slowest_rank.amin(0).tolist(), strict=True))
 
     winners: dict[tuple[str, str], list[str]] = {key: [] for key in product(KINDS, MODES)}
     for kind_number, kind in enumerate(KINDS):

@@ -1,7 +1,6 @@
 """Tuning: one plan for all ranks, made of the winners, and kept for the next start."""
 
 import math
-from collections import Counter
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ KIB, MIB = 1 << 10, 1 << 20
 
 
 def modelled(ctx):
-    def stopwatch(kind, tokens, candidates):
+    def stopwatch(kind, tokens, candidates, passes):
         def cost(mode, name):
             if name == "backend":
                 # It wins in a window, for plain calls in graphs. Only rank 1 sees it lose at 16 tokens.
@@ -28,7 +27,7 @@ def modelled(ctx):
                 name, 200 + tokens + staging + name.startswith("one")
             )
 
-        return [cost(*candidate) for candidate in candidates]
+        return [[cost(*candidate) for candidate in candidates]] * passes
 
     ticks = []
     contenders = dict.fromkeys(("eager", "graph", "registered"), STRATEGIES)
@@ -62,12 +61,10 @@ def test_the_plan_takes_each_sizes_winner_on_the_slowest_rank(ranks):
 
 def disturbed(ctx, slow_pass):
     """One rank's first or second timing of the winner is three times too long, at every size."""
-    seen = Counter()
 
-    def stopwatch(kind, tokens, candidates):
-        is_disturbed = ctx.rank == 1 and seen[kind, tokens] == slow_pass
-        seen[kind, tokens] += 1
-        return [1 + 2 * is_disturbed if name == "one_shot_push" else 1.3 for _, name in candidates]
+    def stopwatch(kind, tokens, candidates, passes):
+        winner = [3 if (ctx.rank, number) == (1, slow_pass) else 1 for number in range(passes)]
+        return [[time if name == "one_shot_push" else 1.3 for _, name in candidates] for time in winner]
 
     contenders = dict.fromkeys(("eager", "graph", "registered"), ("one_shot_push", "two_shot_push"))
     return _tuner.tune(Bootstrap(ctx.group, ctx.device), stopwatch, contenders, "nvlink")
