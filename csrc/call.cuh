@@ -32,8 +32,9 @@ class Call {
 
   // Also brings the parameters that locate these into the constant cache.
   static DEVICE void warm(const Params& params) {
-    ptx::warm_l2(params.state);
-    ptx::warm_l2(&reinterpret_cast<const Control*>(params.own_workspace)->headers[0][params.rank]);
+    const bool wanted = ptx::thread_index() == 0;
+    ptx::warm_l2(params.state, wanted);
+    ptx::warm_l2(&reinterpret_cast<const Control*>(params.own_workspace)->headers[0][params.rank], wanted);
   }
 
   static DEVICE void run_steward(const Params& params) {

@@ -19,11 +19,11 @@ DEVICE void collective(const Params& params) {
   Exchange exchange(params);
   Sink<S> sink(params);
   const Tile<S> tile(params);
-  // A norm's weight is cold in every layer of a model. This also gets the first addresses worked out early.
   if (S::kSteward && ptx::thread_index() >= S::kThreads) {
     await_turn(params);
     return Call<S>::run_steward(params);
   }
+  // A norm's weight is cold in every layer of a model. This also gets the first addresses worked out early.
   source.warm(tile);
   sink.warm(tile);
   if constexpr (S::kSteward) Call<S>::warm(params);

@@ -71,7 +71,10 @@ DEVICE void let_next_kernel_start() {
 }
 
 // Reads nothing, so it is safe before the wait: L2 is where earlier kernels' stores land.
-DEVICE void warm_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// L2 serves the requests for one line in turn, so a line that many warps will read is warmed by few.
+DEVICE void warm_l2(const void* address, bool wanted = true) {
+  asm volatile(IF(1) "prefetch.global.L2 [%0]; }" ::"l"(address), "r"(u32(wanted)));
+}
 
 // For data that is read once: it should not push the workspace out of L2. Gives zeros unless `wanted`.
 DEVICE Pack load_once(const Pack* from, bool wanted) {

@@ -47,14 +47,19 @@ struct MoeFinalizeSource {
 
   static constexpr u32 kRowBytes = Tile<S>::kRowPacks * sizeof(Pack);
   using Index = Row<Fp32, S::kTopK*(S::kWideIndex ? 2 : 1)>;  // as raw words
+  using Weights = Row<typename S::ExpertWeight, S::kTopK>;
 
   struct Routing {
     Index index;
-    Row<typename S::ExpertWeight, S::kTopK> weights;
+    Weights weights;
     Packs<S> shared;
   };
 
-  DEVICE void warm(const Tile<S>& tile) const { ptx::warm_l2(Index::address(params.index, tile.token())); }
+  DEVICE void warm(const Tile<S>& tile) const {
+    const bool is_first = ptx::thread_index() == 0;
+    ptx::warm_l2(Index::address(params.index, tile.token()), is_first);
+    if constexpr (S::kWeighted) ptx::warm_l2(Weights::address(params.weights, tile.token()), is_first);
+  }
 
   DEVICE Routing prefetch(const Tile<S>& tile) const {
     Routing routing = {};
