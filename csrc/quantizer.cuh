@@ -108,18 +108,9 @@ class Quantizer {
       if (__builtin_expect(foreseen_amax != 0, kForeseesAmax)) return;
       u32 of_thread = 0;
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_thread = larger(of_thread, ptx::bits_of(largest[v]));
-      return write_fp8_token(tile, values, reducer.max(of_thread));
-    }
-    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-      if constexpr (S::kQuant == Quant::kNvfp4) {
-        store_codes<E2m1>(tile, v, divide(values[v], fp4_group_scale(tile, v, largest[v]), largest[v]));
-      } else if constexpr (kIsMx) {
-        store_codes<E4m3>(tile, v, times(values[v], 1.0f / mx_scale(tile, v, largest[v])));
-      } else if constexpr (S::kQuant == Quant::kStaticFp8) {
-        store_codes<E4m3>(tile, v, divide(values[v], given_scale, largest[v]));
-      } else {
-        write_fp8_group(tile, v, values[v], largest[v]);
-      }
+      write_fp8_token(tile, values, reducer.max(of_thread));
+    } else {
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) write_pack(tile, v, values[v], largest[v], given_scale);
     }
   }
 
@@ -176,6 +167,20 @@ class Quantizer {
     bytes[group % 4] = u8(code);
     if (kGroups % 4 && group == kGroups - 1) {
       UNROLL for (u32 padding = kGroups % 4; padding < 4; ++padding) bytes[padding] = 0;
+    }
+  }
+
+  // For the formats whose scales need nothing from another warp.
+  DEVICE void write_pack(const Tile<S>& tile, u32 v, const Values<Dtype>& values, float largest,
+                         float given_scale) const {
+    if constexpr (S::kQuant == Quant::kNvfp4) {
+      store_codes<E2m1>(tile, v, divide(values, fp4_group_scale(tile, v, largest), largest));
+    } else if constexpr (kIsMx) {
+      store_codes<E4m3>(tile, v, times(values, 1.0f / mx_scale(tile, v, largest)));
+    } else if constexpr (S::kQuant == Quant::kStaticFp8) {
+      store_codes<E4m3>(tile, v, divide(values, given_scale, largest));
+    } else {
+      write_fp8_group(tile, v, values, largest);
     }
   }
 

@@ -26,7 +26,8 @@ class Sink {
 
   DEVICE void warm(const Tile<S>& tile) const {
     if constexpr (S::kResidual) tile.warm(params_.residual);
-    const auto* weight = Row<typename S::Weight, kLanes<Dtype>>::address(params_.weight, tile.column_to_read(0));
+    const auto* weight =
+        Row<typename S::Weight, kLanes<Dtype>>::address(params_.weight, tile.column_to_read(0));
     if constexpr (kNormalizes) ptx::warm_l2(weight, tile.row() == 0);
   }
 

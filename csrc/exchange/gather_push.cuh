@@ -2,7 +2,7 @@
 // rank. The buffer and the argument are those of one_shot_push.cuh.
 #pragma once
 
-#include <exchange/inbox.cuh>
+#include <exchange/one_shot_push.cuh>
 #include <exchange/shards.cuh>
 
 template <class S>
@@ -20,10 +20,7 @@ class GatherPush {
     call.heed(static_cast<const u32*>(params_.index));
     for (;;) {
       call.greet(tile.row());
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-        packs[v] = inbox.sendable(packs[v]);
-        inbox.send_to_all(tile.span(v) * kWorld + call.rank(), packs[v], tile.holds(v));
-      }
+      OneHop<S, false>(call).send(tile, packs);
       call.check_in(tile.row());
 
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
