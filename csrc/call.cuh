@@ -26,8 +26,8 @@ class Call {
   // Make it after starting the first tile's loads: the assembler waits for these at once.
   DEVICE explicit Call(const Params& params, bool keeps_books = !S::kSteward)
       : params_(params),
-        progress_(params.state->progress),
-        failed_(params.state->failed),
+        progress_(ptx::load_now(&params.state->progress)),
+        failed_(ptx::load_now(&params.state->failed)),
         keeps_books_(keeps_books) {}
 
   // Also brings the parameters that locate these into the constant cache.
@@ -37,10 +37,13 @@ class Call {
     ptx::warm_l2(&reinterpret_cast<const Control*>(params.own_workspace)->headers[0][params.rank], wanted);
   }
 
-  static DEVICE void run_steward(const Params& params) {
+  // Calls `meanwhile` while the headers travel.
+  template <class Meanwhile>
+  static DEVICE void run_steward(const Params& params, Meanwhile meanwhile) {
     Call call(params, true);
     call.greet(0);
     call.check_in(0);
+    meanwhile();
     call.finish();
   }
 

@@ -21,7 +21,7 @@ DEVICE void collective(const Params& params) {
   const Tile<S> tile(params);
   if (S::kSteward && ptx::thread_index() >= S::kThreads) {
     await_turn(params);
-    return Call<S>::run_steward(params);
+    return Call<S>::run_steward(params, [&] { source.load_and_check(tile); });
   }
   // A norm's weight is cold in every layer of a model. This also gets the first addresses worked out early.
   source.warm(tile);

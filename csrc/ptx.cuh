@@ -76,14 +76,38 @@ DEVICE void warm_l2(const void* address, bool wanted = true) {
   asm volatile(IF(1) "prefetch.global.L2 [%0]; }" ::"l"(address), "r"(u32(wanted)));
 }
 
+// These loads set out in the order that they are written, which is all that their scope is for. The assembler
+// moves a plain load down to its first use, where it costs a round trip of its own.
+
 // For data that is read once: it should not push the workspace out of L2. Gives zeros unless `wanted`.
 DEVICE Pack load_once(const Pack* from, bool wanted) {
   Pack pack = {};
-  asm volatile(IF(5) "ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+  asm volatile(IF(5) "ld.relaxed.cta.global.L1::evict_first.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(pack.word[0]), "+r"(pack.word[1]), "+r"(pack.word[2]), "+r"(pack.word[3])
                : "l"(from), "r"(u32(wanted))
                : "memory");
   return pack;
+}
+
+DEVICE Pack load_now(const Pack* from) {
+  Pack pack;
+  asm volatile("ld.relaxed.cta.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.word[0]), "=r"(pack.word[1]), "=r"(pack.word[2]), "=r"(pack.word[3])
+               : "l"(from)
+               : "memory");
+  return pack;
+}
+
+DEVICE u64 load_now(const u64* from) {
+  u64 value;
+  asm volatile("ld.relaxed.cta.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+DEVICE u32 load_now(const u32* from) {
+  u32 value;
+  asm volatile("ld.relaxed.cta.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
 }
 
 DEVICE void store(Pack* to, const Pack& pack, bool wanted) {

@@ -1,6 +1,6 @@
 // Sources: what a rank contributes to the sum. reference.py defines each.
 // `prefetch` starts the loads that depend on nothing, and `load` does the rest. `check` reports bad input,
-// and can wait until the result is on its way.
+// and can wait until the result is on its way. Where there is a steward, it runs `load_and_check` instead.
 #pragma once
 
 #include <tile.cuh>
@@ -14,6 +14,7 @@ struct TensorSource {
   DEVICE Packs<S> prefetch(const Tile<S>& tile) const { return tile.load(params.x); }
   DEVICE Packs<S> load(const Tile<S>&, const Packs<S>& packs) const { return packs; }
   DEVICE void check(const Tile<S>&, const Packs<S>&) const {}
+  DEVICE void load_and_check(const Tile<S>&) const {}
 };
 
 // A weighted sum of expert rows, then the routed scale and the shared expert.
@@ -59,13 +60,15 @@ struct MoeFinalizeSource {
     const bool is_first = ptx::thread_index() == 0;
     ptx::warm_l2(Index::address(params.index, tile.token()), is_first);
     if constexpr (S::kWeighted) ptx::warm_l2(Weights::address(params.weights, tile.token()), is_first);
+    // With one pack a thread, the load hides behind the index's anyway.
+    if constexpr (S::kShared && S::kPacks > 1) tile.warm(params.shared);
   }
 
   DEVICE Routing prefetch(const Tile<S>& tile) const {
     Routing routing = {};
     routing.index.load(params.index, tile.token());
     if constexpr (S::kWeighted) routing.weights.load(params.weights, tile.token());
-    if constexpr (S::kShared) routing.shared = tile.load(params.shared);
+    if constexpr (S::kShared) routing.shared = tile.load_now(params.shared);
     return routing;
   }
 
@@ -95,9 +98,19 @@ struct MoeFinalizeSource {
   }
 
   DEVICE void check(const Tile<S>& tile, const Routing& routing) const {
-    if (tile.column(0) != 0) return;
+    if (tile.column(0) == 0) check_index(tile, routing.index);
+  }
+
+  DEVICE void load_and_check(const Tile<S>& tile) const {
+    if (tile.block_column() != 0 || ptx::thread_index() != S::kThreads) return;
+    Index index;
+    index.load(params.index, tile.token());
+    check_index(tile, index);
+  }
+
+  DEVICE void check_index(const Tile<S>& tile, const Index& index) const {
     u32 rows_needed = 0;
-    UNROLL for (u32 k = 0; k < S::kTopK; ++k) rows_needed = larger(rows_needed, row(routing.index, k) + 1);
+    UNROLL for (u32 k = 0; k < S::kTopK; ++k) rows_needed = larger(rows_needed, row(index, k) + 1);
     if (rows_needed > params.source_rows) ptx::store_system(&params.status->bad_token, tile.token() + 1ull);
   }
 };
@@ -109,6 +122,7 @@ struct MoeReduceSource {
 
   DEVICE void warm(const Tile<S>&) const {}
   DEVICE void check(const Tile<S>&, const Packs<S>&) const {}
+  DEVICE void load_and_check(const Tile<S>&) const {}
   DEVICE Packs<S> prefetch(const Tile<S>& tile) const {
     return S::kShared ? tile.load(params.shared) : Packs<S>{};
   }

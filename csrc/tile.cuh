@@ -74,6 +74,13 @@ class Tile {
     return packs;
   }
 
+  // The same, for a tensor with rows, ahead of loads that must wait for others.
+  DEVICE Packs<S> load_now(const Pack* from) const {
+    Packs<S> packs;
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = ptx::load_now(from + offset_to_read(v));
+    return packs;
+  }
+
   DEVICE void store(Pack* to, const Packs<S>& packs) const {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       if constexpr (kRagged) {

@@ -76,6 +76,11 @@ inline void idle_for(u32) {}
 inline void warm_l2(const void*, bool = true) {}
 inline Pack load_once(const Pack* from, bool wanted) { return wanted ? *from : Pack{}; }
 
+template <class T>
+T load_now(const T* from) {
+  return *from;
+}
+
 inline void store(Pack* to, const Pack& pack, bool wanted) {
   if (wanted) *to = pack;
 }

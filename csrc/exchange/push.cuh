@@ -29,7 +29,7 @@ class Push {
       call.greet(row.row());
       hops.send(row, packs);
       call.check_in(row.row());
-      source.check(row, inputs);
+      if constexpr (!S::kSteward) source.check(row, inputs);
       return packs;
     };
     const auto finish = [&](Packs<S> packs) {

@@ -14,6 +14,11 @@ from engine_plugin.strategies._exchanges import KERNELS, LOCAL, SHARD_EXCHANGES
 _LARGEST_CLUSTER = 8
 # Up to this many threads an SM, each can have the registers to hold a pack from all ranks and all experts.
 _THREADS_PER_SM = 512
+# With twice the threads, the registers hold this many experts' packs and no more.
+_LEAN_THREADS_PER_SM = 1024
+_MOST_LEAN_EXPERTS = 8
+# A steward's registers count too, which tells in the smallest blocks.
+_MOST_STEWARDS = 6
 _MOST_PACKS = 8
 
 
@@ -57,12 +62,16 @@ def ladder(signature: Signature, exchange: str, has_clusters: bool) -> list[Rung
     if exchanges and signature.source.kind != "tensor":
         # A push holds two rows, and with four packs a thread the experts' loads would spill.
         bulk = Rung(cover(1, 2, loops=True), math.inf)
+        # Where blocks share an SM, fewer loads in flight pay for room to start the next kernel early.
+        roomy = thin[0].geometry
+        blocks = min(_LEAN_THREADS_PER_SM // roomy.block, _MOST_STEWARDS)
+        if blocks > roomy.blocks_per_sm and 0 < signature.source.top_k <= _MOST_LEAN_EXPERTS:
+            thin[:1] = Rung(roomy, 128), Rung(roomy._replace(blocks_per_sm=blocks), 256)
     return [*(rung for rung in thin if rung.geometry.packs <= 2), bulk]
 
 
 def _geometry(
     threads: int, packs: int, team: int = 1, loops: bool = False, steward: bool = False
 ) -> Geometry:
-    # A steward's registers count too, which tells in the smallest blocks.
-    blocks_per_sm = min(max(_THREADS_PER_SM // threads, 1), 6 if steward else 16)
+    blocks_per_sm = min(max(_THREADS_PER_SM // threads, 1), _MOST_STEWARDS if steward else 16)
     return Geometry(threads, packs, team, blocks_per_sm, loops, steward)

@@ -198,6 +198,24 @@ def test_an_index_out_of_range_is_reported_and_never_read(ranks, hidden):
     ranks.run(2, bad_index, hidden)
 
 
+def bad_index_at_each_size(ctx, strategy):
+    comm, case = communicator(ctx, max_sms=8), Case(8192, method=FINALIZE)
+    # On 8 SMs, each of these takes another rung of _geometry.ladder.
+    for tokens in (1, 2, 8, 19):
+        source, sink = case.arguments(tokens, ctx.rank, 0, ctx.device)
+        case.check(ctx, comm, [tokens], [strategy])
+        comm.check()
+        source["index"][-1, -1] = len(source["rows"])
+        case.call(comm, source, sink, strategy=strategy)
+        with pytest.raises(IndexError, match=f"out of range for token {tokens - 1}"):
+            comm.check()
+
+
+@pytest.mark.parametrize("strategy", ["one_shot_push", "two_shot_pull"])
+def test_every_shape_of_block_reports_an_index_out_of_range(ranks, strategy):
+    ranks.run(2, bad_index_at_each_size, strategy)
+
+
 def shared_experts(ctx):
     comm = communicator(ctx)
     ones, index = (
