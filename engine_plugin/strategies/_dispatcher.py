@@ -37,7 +37,7 @@ from engine_plugin.strategies._operation import (
     as_floats,
     examine,
 )
-from engine_plugin.strategies._plan import Plan
+from engine_plugin.strategies._plan import Plan, kind_of
 
 _log = logging.getLogger("tpfuse")
 
@@ -196,7 +196,7 @@ class Dispatcher:
         return route
 
     def _planned(self, operation: Operation, mode: str, plan: Plan) -> tuple[_Route, str]:
-        kind = "fused" if operation.signature.hidden else "plain"
+        kind = kind_of(operation.signature)
         usable = {*self.admitted, *[BACKEND] * self.backend_competes}
         if operation.nbytes < self.compression_min_bytes:
             usable.discard(COMPRESSED)

@@ -12,11 +12,12 @@ import yaml
 
 from engine_plugin._cache import key_of
 from engine_plugin._files import Options, read_yaml, shipped, validated
+from engine_plugin.kernels._spec import Signature
 from engine_plugin.memory._topology import Kind, Topology
 from engine_plugin.strategies._exchanges import STRATEGIES
 
 FORMAT = 1
-KINDS = ("plain", "fused")
+KINDS = ("plain", "fused", "moe")
 # "registered" is a graph whose input the peers read in place; "graph" is any other.
 MODES = ("eager", "graph", "registered")
 
@@ -28,7 +29,7 @@ _LARGER = "larger"
 _BYTE_SIZE = pydantic.TypeAdapter(pydantic.ByteSize)
 _PREAMBLE = """\
 # A tpfuse plan. Each line names the strategy for messages up to that size.
-# plain: allreduce alone. fused: with a norm or MoE finalize.
+# plain: allreduce alone. fused: with a norm. moe: of experts' rows, with or without a norm.
 # eager: outside a CUDA graph. registered: in a graph whose input the peers read in place.
 # graph: in any other graph.
 """
@@ -37,6 +38,10 @@ _PREAMBLE = """\
 def place_of(topology: Topology) -> str:
     """What a plan file calls this topology."""
     return "islands" if len(topology.islands) > 1 and max(map(len, topology.islands)) > 1 else topology.kind
+
+
+def kind_of(signature: Signature) -> str:
+    return "moe" if signature.source.kind != "tensor" else "fused" if signature.hidden else "plain"
 
 
 def _parse_rules(table: Any) -> Rules:
@@ -75,6 +80,7 @@ class _Entry(Options):
     topologies: list[Kind | Literal["islands"]]
     plain: _Modes
     fused: _Modes | None = None
+    moe: _Modes | None = None
 
 
 class _File(Options):
@@ -101,10 +107,10 @@ class Plan:
         """The first of the file's plans that is for this group."""
         for entry in validated(_File, values, origin).plans:
             if (entry.ranks == "any" or world in entry.ranks) and topology in entry.topologies:
-                kinds = {"plain": entry.plain.rules(), "fused": (entry.fused or entry.plain).rules()}
-                return cls(
-                    world, topology, {(kind, mode): kinds[kind][mode] for kind, mode in product(KINDS, MODES)}
-                )
+                fused = entry.fused or entry.plain
+                kinds = {"plain": entry.plain, "fused": fused, "moe": entry.moe or fused}
+                rules = {(kind, mode): kinds[kind].rules()[mode] for kind, mode in product(KINDS, MODES)}
+                return cls(world, topology, rules)
         raise ValueError(f"{origin}: no plan is for {world} ranks on the topology {topology!r}")
 
     @property

@@ -1,6 +1,7 @@
 """Timing the admitted strategies and the backend, and making a plan of the winners."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise, product
 from typing import Protocol
@@ -40,7 +41,7 @@ class Stopwatch(Protocol):
 
 def scratch_bytes(thorough: bool) -> int:
     """Enough for the inputs and outputs of the largest call, eager and in graphs."""
-    return 16 * (_THOROUGH_TOKENS if thorough else _QUICK_TOKENS)[-1] * _ROW_BYTES
+    return 24 * (_THOROUGH_TOKENS if thorough else _QUICK_TOKENS)[-1] * _ROW_BYTES
 
 
 def tune(
@@ -59,9 +60,14 @@ def tune(
         on_slowest_rank = torch.tensor(by_rank, dtype=torch.float64, device="cpu").amax(0)
         return dict(zip(candidates, on_slowest_rank.amin(0).tolist(), strict=True))
 
-    winners: dict[tuple[str, str], list[str]] = {key: [] for key in product(KINDS, MODES)}
+    # The peers never read experts' rows in place.
+    captured = {
+        kind: ("graph", "registered") if strategies["registered"] and kind != "moe" else ("graph",)
+        for kind in KINDS
+    }
+    winners: dict[tuple[str, str], list[str]] = defaultdict(list)
     for kind_number, kind in enumerate(KINDS):
-        running = [(mode, name) for mode in ("graph", "registered") for name in strategies[mode]]
+        running = [(mode, name) for mode in captured[kind] for name in strategies[mode]]
         for size_number, tokens in enumerate(sizes):
             # Registration changes nothing for a push or the backend, so those are timed once.
             same_as = {
@@ -73,24 +79,25 @@ def tune(
             kernel = min((c for c in times if c[0] == "graph" and c[1] != BACKEND), key=times.__getitem__)[1]
             eager = [("eager", name) for name in (kernel, BACKEND) if name in strategies["eager"]]
             times |= best_pass(kind, tokens, eager) if len(eager) > 1 else {eager[0]: 1.0}
-            for mode in MODES:
+            for mode in ("eager", *captured[kind]):
                 chosen = winners[kind, mode]
                 in_mode = {name: time for (its_mode, name), time in times.items() if its_mode == mode}
-                chosen.append(_winner(in_mode, chosen[-1] if chosen else None, strategies[mode] or [kernel]))
+                chosen.append(_winner(in_mode, chosen[-1] if chosen else None))
             running = [c for c in running if not _is_hopeless(c, times)]
             if progress is not None:
                 progress(kind_number * len(sizes) + size_number + 1, len(KINDS) * len(sizes))
-    rules = {key: _rules(sizes, chosen) for key, chosen in winners.items()}
-    if not strategies["registered"]:
-        rules |= {(kind, "registered"): rules[kind, "graph"] for kind in KINDS}
+    rules = {
+        (kind, mode): _rules(sizes, winners[kind, mode] or winners[kind, "graph"])
+        for kind, mode in product(KINDS, MODES)
+    }
     return Plan(bootstrap.size, topology, rules)
 
 
-def _winner(times: Mapping[str, float], last_winner: str | None, untimed: Sequence[str]) -> str:
+def _winner(times: Mapping[str, float], last_winner: str | None) -> str:
     def handicapped(name: str) -> float:
         return times[name] / (_MARGIN if name == last_winner else 1)
 
-    return min(times, key=handicapped, default=untimed[0])
+    return min(times, key=handicapped)
 
 
 def _is_hopeless(candidate: Candidate, times: Mapping[Candidate, float]) -> bool:

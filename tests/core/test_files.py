@@ -60,6 +60,7 @@ def test_files_as_people_save_them(tmp_path, save):
         (math.inf, "backend"),
     )
     assert rules["fused", "registered"] == ((math.inf, "two_shot_pull"),)
+    assert rules["moe", "graph"] == rules["fused", "graph"]
 
 
 @pytest.mark.parametrize("indent", ["", "  ", "\t"])

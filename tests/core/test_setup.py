@@ -191,6 +191,26 @@ def test_a_pinned_plan_is_followed(ranks, tmp_path):
     assert used == ["two_shot_pull"] and "transport vmm, pinned plan" in line
 
 
+def strategy_of_each_method(ctx, path):
+    used = {}
+    for method in ("all_reduce_norm", "moe_finalize", "moe_reduce_norm"):
+        with new_communicator(ctx, plan=path) as comm:
+            Case(hidden=64, method=method).check(ctx, comm, (1,), (None,))
+            used[method] = [name for name, counts in comm.stats()["strategies"].items() if counts["calls"]]
+    return used
+
+
+def test_moe_calls_have_lines_of_their_own_in_a_plan(ranks, tmp_path):
+    plan = json.loads(plan_text("one_shot_push"))
+    plan["plans"][0]["moe"] = {"eager": {"larger": "two_shot_pull"}}
+    (tmp_path / "plan.yaml").write_text(json.dumps(plan))
+    assert ranks.run(2, strategy_of_each_method, tmp_path / "plan.yaml")[0] == {
+        "all_reduce_norm": ["one_shot_push"],
+        "moe_finalize": ["two_shot_pull"],
+        "moe_reduce_norm": ["two_shot_pull"],
+    }
+
+
 def profiled(ctx):
     ranges, push = [], torch.cuda.nvtx.range_push
     ctx.monkeypatch.setattr(torch.cuda.nvtx, "range_push", lambda name: (ranges.append(name), push(name)))

@@ -22,6 +22,9 @@ def modelled(ctx):
                 # It wins in a window, for plain calls in graphs. Only rank 1 sees it lose at 16 tokens.
                 wins = kind == "plain" and mode != "eager" and (16 if ctx.rank == 0 else 32) <= tokens <= 64
                 return 1 if wins else 1e6
+            if (kind, name) == ("moe", "one_shot_pull"):
+                assert mode != "registered"
+                return 30 + tokens
             staging = 0 if mode == "registered" else tokens
             return {"one_shot_push": 2 + 3 * tokens, "two_shot_push": 8 + 1.5 * tokens}.get(
                 name, 200 + tokens + staging + name.startswith("one")
@@ -50,6 +53,12 @@ def test_the_plan_takes_each_sizes_winner_on_the_slowest_rank(ranks):
         == first.rules["fused", "graph"]
         == ((45 * KIB, "one_shot_push"), (math.inf, "two_shot_push"))
     )
+    for mode in ("eager", "graph", "registered"):
+        assert first.rules["moe", mode] == (
+            (45 * KIB, "one_shot_push"),
+            (362 * KIB, "two_shot_push"),
+            (math.inf, "one_shot_pull"),
+        )
     assert first.rules["plain", "registered"] == (
         (45 * KIB, "one_shot_push"),
         (181 * KIB, "two_shot_push"),
