@@ -35,6 +35,7 @@ RANK_NEIGHBOURS = {3: (2, 4), 6: (4, 8)}
 CLIFF = 1.25  # How far above the line between its neighbours a time may lie.
 NOISE = 1.05  # Two communicators that run the same kernel differ by up to this much.
 MIB = 1 << 20
+YARDSTICK = "x + y"  # Hosts differ, so torch's simplest call is timed beside ours.
 
 
 class Verdict(NamedTuple):
@@ -56,12 +57,11 @@ def judge(report: Report) -> list[Verdict]:
     verdicts = [Verdict("wrong results", f"of {len(timed)}", wrong, 0, "")] if timed else []
     for (section,), rows in grouped(timed, "section").items():
         verdicts += _JUDGES[section](rows)
-    for host in report["host"]:
-        verdicts.append(
-            Verdict(
-                f"host time of an eager call, {host['op']}", f"{host['ranks']} ranks", host["us"], 15, " µs"
-            )
-        )
+    verdicts += [
+        Verdict(f"host time of an eager call, {host['op']}", f"{host['ranks']} ranks", host["us"], 15, " µs")
+        for host in report["host"]
+        if host["op"] != YARDSTICK
+    ]
     for start in report["starts"]:
         where, cold = f"{start['ranks']} ranks", start["state"] == "cold"
         verdicts.append(
@@ -179,6 +179,9 @@ def show(report: Report) -> None:
         )
     for reason in {machine["why_no_nccl"] for machine in machines.values()} - {None}:
         print(f"\nNCCL is left out: {reason}")
+    for host in report["host"]:
+        if host["op"] == YARDSTICK:
+            print(f"\nOn this host, {YARDSTICK} in torch takes {host['us']:.1f} µs")
     for start in report["starts"]:
         print(
             f"\nA {start['state']} start took {start['device_bytes'] / MIB:.0f} MiB a rank: {start['plan']}"

@@ -39,3 +39,12 @@ def test_verdicts(rows, values, met):
     verdicts = target_report.judge({"rows": rows, "host": [], "starts": []})
     assert [verdict.value for verdict in verdicts[1:]] == pytest.approx(values)
     assert all(verdict.met for verdict in verdicts) == met
+
+
+def test_torchs_own_host_time_is_shown_and_not_judged(capsys):
+    host = [{"op": "plain", "ranks": 2, "us": 12}, {"op": target_report.YARDSTICK, "ranks": 2, "us": 20}]
+    machine = {"ranks": 2, "shared_gpu": True, "gpu": "H200", "why_no_nccl": None}
+    report = {"rows": [], "host": host, "starts": [], "machines": [machine], "errors": []}
+    assert [(verdict.value, verdict.met) for verdict in target_report.judge(report)] == [(12, True)]
+    target_report.show(report)
+    assert "x + y in torch takes 20.0 µs" in capsys.readouterr().out
