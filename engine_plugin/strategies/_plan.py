@@ -17,7 +17,11 @@ from engine_plugin.memory._topology import Kind, Topology
 from engine_plugin.strategies._exchanges import STRATEGIES
 
 FORMAT = 1
-KINDS = ("plain", "fused", "moe")
+# Each kind of call, and the one whose lines it follows if a file gives it none.
+_FOLLOWS = {"fused": "plain", "fused_wide": "fused", "moe": "fused", "moe_wide": "moe"}
+KINDS = ("plain", *_FOLLOWS)
+# Wider rows take fewer and larger blocks, with which a pull overtakes a push sooner.
+_WIDEST_NARROW_ROW_BYTES = 8 << 10
 # "registered" is a graph whose input the peers read in place; "graph" is any other.
 MODES = ("eager", "graph", "registered")
 
@@ -30,6 +34,7 @@ _BYTE_SIZE = pydantic.TypeAdapter(pydantic.ByteSize)
 _PREAMBLE = """\
 # A tpfuse plan. Each line names the strategy for messages up to that size.
 # plain: allreduce alone. fused: with a norm. moe: of experts' rows, with or without a norm.
+# wide: of rows over 8 KiB, which in bf16 is a hidden size over 4096.
 # eager: outside a CUDA graph. registered: in a graph whose input the peers read in place.
 # graph: in any other graph.
 """
@@ -41,7 +46,10 @@ def place_of(topology: Topology) -> str:
 
 
 def kind_of(signature: Signature) -> str:
-    return "moe" if signature.source.kind != "tensor" else "fused" if signature.hidden else "plain"
+    if not signature.hidden:
+        return "plain"
+    is_wide = signature.hidden * signature.dtype.itemsize > _WIDEST_NARROW_ROW_BYTES
+    return ("fused" if signature.source.kind == "tensor" else "moe") + "_wide" * is_wide
 
 
 def _parse_rules(table: Any) -> Rules:
@@ -80,7 +88,9 @@ class _Entry(Options):
     topologies: list[Kind | Literal["islands"]]
     plain: _Modes
     fused: _Modes | None = None
+    fused_wide: _Modes | None = None
     moe: _Modes | None = None
+    moe_wide: _Modes | None = None
 
 
 class _File(Options):
@@ -107,8 +117,9 @@ class Plan:
         """The first of the file's plans that is for this group."""
         for entry in validated(_File, values, origin).plans:
             if (entry.ranks == "any" or world in entry.ranks) and topology in entry.topologies:
-                fused = entry.fused or entry.plain
-                kinds = {"plain": entry.plain, "fused": fused, "moe": entry.moe or fused}
+                kinds = {"plain": entry.plain}
+                for kind, followed in _FOLLOWS.items():
+                    kinds[kind] = getattr(entry, kind) or kinds[followed]
                 rules = {(kind, mode): kinds[kind].rules()[mode] for kind, mode in product(KINDS, MODES)}
                 return cls(world, topology, rules)
         raise ValueError(f"{origin}: no plan is for {world} ranks on the topology {topology!r}")
