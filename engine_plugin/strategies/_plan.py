@@ -17,11 +17,7 @@ from engine_plugin.memory._topology import Kind, Topology
 from engine_plugin.strategies._exchanges import STRATEGIES
 
 FORMAT = 1
-# Each kind of call, and the one whose lines it follows if a file gives it none.
-_FOLLOWS = {"fused": "plain", "fused_wide": "fused", "moe": "fused", "moe_wide": "moe"}
-KINDS = ("plain", *_FOLLOWS)
-# Wider rows take fewer and larger blocks, with which a pull overtakes a push sooner.
-_WIDEST_NARROW_ROW_BYTES = 8 << 10
+KINDS = ("plain", "fused", "moe")
 # "registered" is a graph whose input the peers read in place; "graph" is any other.
 MODES = ("eager", "graph", "registered")
 
@@ -34,7 +30,6 @@ _BYTE_SIZE = pydantic.TypeAdapter(pydantic.ByteSize)
 _PREAMBLE = """\
 # A tpfuse plan. Each line names the strategy for messages up to that size.
 # plain: allreduce alone. fused: with a norm. moe: of experts' rows, with or without a norm.
-# wide: of rows over 8 KiB, which in bf16 is a hidden size over 4096.
 # eager: outside a CUDA graph. registered: in a graph whose input the peers read in place.
 # graph: in any other graph.
 """
@@ -46,10 +41,7 @@ def place_of(topology: Topology) -> str:
 
 
 def kind_of(signature: Signature) -> str:
-    if not signature.hidden:
-        return "plain"
-    is_wide = signature.hidden * signature.dtype.itemsize > _WIDEST_NARROW_ROW_BYTES
-    return ("fused" if signature.source.kind == "tensor" else "moe") + "_wide" * is_wide
+    return "moe" if signature.source.kind != "tensor" else "fused" if signature.hidden else "plain"
 
 
 def _parse_rules(table: Any) -> Rules:
@@ -88,9 +80,7 @@ class _Entry(Options):
     topologies: list[Kind | Literal["islands"]]
     plain: _Modes
     fused: _Modes | None = None
-    fused_wide: _Modes | None = None
     moe: _Modes | None = None
-    moe_wide: _Modes | None = None
 
 
 class _File(Options):
@@ -117,9 +107,8 @@ class Plan:
         """The first of the file's plans that is for this group."""
         for entry in validated(_File, values, origin).plans:
             if (entry.ranks == "any" or world in entry.ranks) and topology in entry.topologies:
-                kinds = {"plain": entry.plain}
-                for kind, followed in _FOLLOWS.items():
-                    kinds[kind] = getattr(entry, kind) or kinds[followed]
+                fused = entry.fused or entry.plain
+                kinds = {"plain": entry.plain, "fused": fused, "moe": entry.moe or fused}
                 rules = {(kind, mode): kinds[kind].rules()[mode] for kind, mode in product(KINDS, MODES)}
                 return cls(world, topology, rules)
         raise ValueError(f"{origin}: no plan is for {world} ranks on the topology {topology!r}")

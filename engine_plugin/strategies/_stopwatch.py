@@ -1,23 +1,26 @@
 """The tuner's clock on a GPU: back-to-back calls between events, in a graph or eagerly."""
 
-import math
 import statistics
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 
 import torch
 
-from engine_plugin.errors import Unsupported
+from engine_plugin.kernels._spec import SourceSpec
 from engine_plugin.strategies._dispatcher import ALL_REDUCE, Dispatcher
 from engine_plugin.strategies._graphs import Graphs
 from engine_plugin.strategies._operation import Inputs, Request
-from engine_plugin.strategies._selftest import NORM, NORM_SCALARS
-from engine_plugin.strategies._tuner import EXAMPLES, Candidate, hidden_of
+from engine_plugin.strategies._selftest import HIDDEN, NORM, NORM_SCALARS, NORM_SIGNATURE
+from engine_plugin.strategies._tuner import Candidate
 
 _CYCLES_TO_LAUNCH_A_GRAPH = 200_000
+_TOP_K = 8
 _MOE = NORM._replace(method="moe_finalize_norm")
+MOE_SIGNATURE = NORM_SIGNATURE._replace(
+    source=SourceSpec("moe_finalize", _TOP_K, weights=torch.float32, shared=True)
+)
 
 
 class GpuStopwatch:
@@ -47,20 +50,17 @@ class GpuStopwatch:
             for _ in range(times):
                 self._dispatcher.run(request, inputs, NORM_SCALARS, None, strategy)
 
-        batches: dict[Candidate, Callable[[], None]] = {}
-        for mode, strategy in candidates:
-            # A small workspace may hold the self-test's rows, and not wide ones.
-            with suppress(Unsupported):
-                run(strategy, 1)
-                batches[mode, strategy] = partial(run, strategy)
+        for _, strategy in candidates:
+            run(strategy, 1)
         self._stream.synchronize()
+        batches: dict[Candidate, Callable[[], None]] = {c: partial(run, c[1]) for c in candidates}
         pool = torch.cuda.graph_pool_handle()
         with ExitStack() as cleanup:
             for mode, surround in (
                 ("graph", self._dispatcher.backend.capture),
                 ("registered", self._graphs.capture),
             ):
-                if not (in_mode := [candidate for candidate in batches if candidate[0] == mode]):
+                if not (in_mode := [candidate for candidate in candidates if candidate[0] == mode]):
                     continue
                 with surround() as captured:
                     for candidate in in_mode:
@@ -74,26 +74,22 @@ class GpuStopwatch:
                 if mode == "registered":
                     cleanup.callback(captured.release)  # type: ignore[attr-defined]
             return [
-                [
-                    self._seconds(batches[c], is_eager=c[0] == "eager") / calls if c in batches else math.inf
-                    for c in candidates
-                ]
+                [self._seconds(batches[c], is_eager=c[0] == "eager") / calls for c in candidates]
                 for _ in range(passes)
             ]
 
     def _example(self, kind: str, tokens: int) -> tuple[Request, Inputs]:
         device = self._dispatcher.device
         noise = partial(torch.randn, generator=self._generator, device=device, dtype=torch.bfloat16)
-        hidden, top_k = hidden_of(kind), EXAMPLES[kind].source.top_k
-        x = noise(tokens, hidden)
+        x = noise(tokens, HIDDEN)
         if kind == "plain":
             return ALL_REDUCE, Inputs(x)
-        inputs = Inputs(x, residual=noise(tokens, hidden), weight=noise(hidden))
-        if not top_k:
+        inputs = Inputs(x, residual=noise(tokens, HIDDEN), weight=noise(HIDDEN))
+        if kind == "fused":
             return NORM, inputs
-        index = torch.arange(tokens * top_k, dtype=torch.int32, device=device).view(tokens, top_k)
-        weights = noise(tokens, top_k, dtype=torch.float32)
-        return _MOE, inputs._replace(x=noise(index.numel(), hidden), choices=index, weights=weights, shared=x)
+        index = torch.arange(tokens * _TOP_K, dtype=torch.int32, device=device).view(tokens, _TOP_K)
+        weights = noise(tokens, _TOP_K, dtype=torch.float32)
+        return _MOE, inputs._replace(x=noise(index.numel(), HIDDEN), choices=index, weights=weights, shared=x)
 
     def _seconds(self, batch: Callable[[], None], is_eager: bool) -> float:
         # The first batch only brings the ranks into step.

@@ -1,35 +1,24 @@
 """Timing the admitted strategies and the backend, and making a plan of the winners."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import count, pairwise
+from itertools import pairwise, product
 from typing import Protocol
 
 import torch
 
-from engine_plugin.kernels._spec import Signature, SourceSpec
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES
-from engine_plugin.strategies._plan import MODES, Plan, Rules, kind_of
-from engine_plugin.strategies._selftest import HIDDEN, NORM_SIGNATURE
+from engine_plugin.strategies._plan import KINDS, MODES, Plan, Rules
+from engine_plugin.strategies._selftest import HIDDEN
 
 Candidate = tuple[str, str]  # a mode and a strategy
 Progress = Callable[[int, int], None]
 
-_EXPERTS = SourceSpec("moe_finalize", top_k=8, weights=torch.float32, shared=True)
-# The call that stands for each kind in a plan.
-EXAMPLES = {
-    kind_of(signature): signature
-    for signature in (
-        Signature(torch.bfloat16),
-        *(
-            NORM_SIGNATURE._replace(source=source, hidden=hidden)
-            for source in (SourceSpec(), _EXPERTS)
-            for hidden in (HIDDEN, 2 * HIDDEN)
-        ),
-    )
-}
-_LARGEST_QUICK_BYTES, _LARGEST_THOROUGH_BYTES = 32 << 20, 128 << 20
+_ROW_BYTES = HIDDEN * torch.bfloat16.itemsize
+_QUICK_TOKENS = tuple(2**power for power in range(13))  # 8 KiB to 32 MiB
+_THOROUGH_TOKENS = tuple(sorted({round(2 ** (power / 2)) for power in range(29)}))  # to 128 MiB
 # A strategy keeps the next size unless another is this much faster, so that noise does not shred the plan.
 _MARGIN = 1.02
 # A disturbance only ever adds time, and one that decided a size would stay in the cached plan.
@@ -47,16 +36,12 @@ class Stopwatch(Protocol):
     def __call__(
         self, kind: str, tokens: int, candidates: Sequence[Candidate], passes: int
     ) -> list[list[float]]:
-        """Collective. This rank's seconds a call, by pass and candidate: infinite if it cannot serve."""
+        """Collective. This rank's seconds a call: for each pass, for each candidate."""
 
 
 def scratch_bytes(thorough: bool) -> int:
     """Enough for the inputs and outputs of the largest call, eager and in graphs."""
-    return 24 * (_LARGEST_THOROUGH_BYTES if thorough else _LARGEST_QUICK_BYTES)
-
-
-def hidden_of(kind: str) -> int:
-    return EXAMPLES[kind].hidden or HIDDEN
+    return 24 * (_THOROUGH_TOKENS if thorough else _QUICK_TOKENS)[-1] * _ROW_BYTES
 
 
 def tune(
@@ -68,22 +53,22 @@ def tune(
     progress: Progress | None = None,
 ) -> Plan:
     """Collective. `strategies` says which may run in each mode. All ranks share the times, so the plan."""
-    sizes = {kind: _token_counts(kind, thorough) for kind in EXAMPLES}
-    steps, done = sum(map(len, sizes.values())), count(1)
+    sizes = _THOROUGH_TOKENS if thorough else _QUICK_TOKENS
 
     def best_pass(kind: str, tokens: int, candidates: list[Candidate]) -> dict[Candidate, float]:
         by_rank = bootstrap.exchange("tuning", lambda: stopwatch(kind, tokens, candidates, _PASSES))
         on_slowest_rank = torch.tensor(by_rank, dtype=torch.float64, device="cpu").amax(0)
         return dict(zip(candidates, on_slowest_rank.amin(0).tolist(), strict=True))
 
-    rules = {}
-    for kind, example in EXAMPLES.items():
-        # The peers never read experts' rows in place.
-        registers = strategies["registered"] and example.source.kind == "tensor"
-        captured = ("graph", "registered") if registers else ("graph",)
-        winners: dict[str, list[str]] = {mode: [] for mode in ("eager", *captured)}
-        running = [(mode, name) for mode in captured for name in strategies[mode]]
-        for tokens in sizes[kind]:
+    # The peers never read experts' rows in place.
+    captured = {
+        kind: ("graph", "registered") if strategies["registered"] and kind != "moe" else ("graph",)
+        for kind in KINDS
+    }
+    winners: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for kind_number, kind in enumerate(KINDS):
+        running = [(mode, name) for mode in captured[kind] for name in strategies[mode]]
+        for size_number, tokens in enumerate(sizes):
             # Registration changes nothing for a push or the backend, so those are timed once.
             same_as = {
                 c: c if c[1] in EXCHANGES and EXCHANGES[c[1]].pulls else ("graph", c[1]) for c in running
@@ -94,26 +79,18 @@ def tune(
             kernel = min((c for c in times if c[0] == "graph" and c[1] != BACKEND), key=times.__getitem__)[1]
             eager = [("eager", name) for name in (kernel, BACKEND) if name in strategies["eager"]]
             times |= best_pass(kind, tokens, eager) if len(eager) > 1 else {eager[0]: 1.0}
-            for mode, chosen in winners.items():
+            for mode in ("eager", *captured[kind]):
+                chosen = winners[kind, mode]
                 in_mode = {name: time for (its_mode, name), time in times.items() if its_mode == mode}
                 chosen.append(_winner(in_mode, chosen[-1] if chosen else None))
             running = [c for c in running if not _is_hopeless(c, times)]
             if progress is not None:
-                progress(next(done), steps)
-        for mode in MODES:
-            rules[kind, mode] = _rules(sizes[kind], _row_bytes(kind), winners.get(mode, winners["graph"]))
+                progress(kind_number * len(sizes) + size_number + 1, len(KINDS) * len(sizes))
+    rules = {
+        (kind, mode): _rules(sizes, winners[kind, mode] or winners[kind, "graph"])
+        for kind, mode in product(KINDS, MODES)
+    }
     return Plan(bootstrap.size, topology, rules)
-
-
-def _row_bytes(kind: str) -> int:
-    return hidden_of(kind) * EXAMPLES[kind].dtype.itemsize
-
-
-def _token_counts(kind: str, thorough: bool) -> list[int]:
-    """From one row up: a size an octave, or two if thorough."""
-    most = (_LARGEST_THOROUGH_BYTES if thorough else _LARGEST_QUICK_BYTES) // _row_bytes(kind)
-    half_octaves = range(0, 2 * most.bit_length() - 1, 1 if thorough else 2)
-    return sorted({round(2 ** (half / 2)) for half in half_octaves})
 
 
 def _winner(times: Mapping[str, float], last_winner: str | None) -> str:
@@ -129,8 +106,8 @@ def _is_hopeless(candidate: Candidate, times: Mapping[Candidate, float]) -> bool
     return times[candidate] > _HOPELESS * rival
 
 
-def _rules(sizes: Sequence[int], row_bytes: int, winners: Sequence[str]) -> Rules:
+def _rules(sizes: Sequence[int], winners: Sequence[str]) -> Rules:
     """Each winner serves up to the geometric mean of its size and the next one's."""
-    limits = [round(math.sqrt(a * b) * row_bytes / 1024) * 1024.0 for a, b in pairwise(sizes)]
+    limits = [round(math.sqrt(a * b) * _ROW_BYTES / 1024) * 1024.0 for a, b in pairwise(sizes)]
     steps = zip([*limits, math.inf], winners, [*winners[1:], None], strict=True)
     return tuple((limit, name) for limit, name, following in steps if name != following)

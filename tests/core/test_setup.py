@@ -191,28 +191,24 @@ def test_a_pinned_plan_is_followed(ranks, tmp_path):
     assert used == ["two_shot_pull"] and "transport vmm, pinned plan" in line
 
 
-def strategy_of_each_call(ctx, path, calls):
-    used = []
-    for method, hidden in calls:
+def strategy_of_each_method(ctx, path):
+    used = {}
+    for method in ("all_reduce_norm", "moe_finalize", "moe_reduce_norm"):
         with new_communicator(ctx, plan=path) as comm:
-            Case(hidden=hidden, method=method).check(ctx, comm, (1,), (None,))
-            used += [name for name, counts in comm.stats()["strategies"].items() if counts["calls"]]
+            Case(hidden=64, method=method).check(ctx, comm, (1,), (None,))
+            used[method] = [name for name, counts in comm.stats()["strategies"].items() if counts["calls"]]
     return used
 
 
-def test_moe_calls_and_wide_rows_have_lines_of_their_own_in_a_plan(ranks, tmp_path):
+def test_moe_calls_have_lines_of_their_own_in_a_plan(ranks, tmp_path):
     plan = json.loads(plan_text("one_shot_push"))
-    for kind, strategy in {"fused_wide": "two_shot_push", "moe": "two_shot_pull"}.items():
-        plan["plans"][0][kind] = {"eager": {"larger": strategy}}
+    plan["plans"][0]["moe"] = {"eager": {"larger": "two_shot_pull"}}
     (tmp_path / "plan.yaml").write_text(json.dumps(plan))
-    expected = {
-        ("all_reduce_norm", 4096): "one_shot_push",
-        ("all_reduce_norm", 4104): "two_shot_push",
-        ("moe_finalize", 64): "two_shot_pull",
-        ("moe_reduce_norm", 4104): "two_shot_pull",
+    assert ranks.run(2, strategy_of_each_method, tmp_path / "plan.yaml")[0] == {
+        "all_reduce_norm": ["one_shot_push"],
+        "moe_finalize": ["two_shot_pull"],
+        "moe_reduce_norm": ["two_shot_pull"],
     }
-    used = ranks.run(2, strategy_of_each_call, tmp_path / "plan.yaml", list(expected))[0]
-    assert used == list(expected.values())
 
 
 def profiled(ctx):

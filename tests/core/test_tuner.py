@@ -1,6 +1,5 @@
 """Tuning: one plan for all ranks, made of the winners, and kept for the next start."""
 
-import itertools
 import math
 
 import pytest
@@ -11,7 +10,6 @@ from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.strategies import _tuner
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._exchanges import STRATEGIES
-from engine_plugin.strategies._plan import KINDS, MODES
 from tests.support.cases import BF16, be_late, new_communicator
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -27,8 +25,6 @@ def modelled(ctx):
             if (kind, name) == ("moe", "one_shot_pull"):
                 assert mode != "registered"
                 return 30 + tokens
-            if (kind, name) == ("moe_wide", "one_shot_push"):
-                return math.inf  # as where its row does not fit
             staging = 0 if mode == "registered" else tokens
             return {"one_shot_push": 2 + 3 * tokens, "two_shot_push": 8 + 1.5 * tokens}.get(
                 name, 200 + tokens + staging + name.startswith("one")
@@ -63,9 +59,6 @@ def test_the_plan_takes_each_sizes_winner_on_the_slowest_rank(ranks):
             (362 * KIB, "two_shot_push"),
             (math.inf, "one_shot_pull"),
         )
-    assert first.rules["fused_wide", "graph"] == ((91 * KIB, "one_shot_push"), (math.inf, "two_shot_push"))
-    assert first.rules["moe_wide", "graph"] == ((math.inf, "two_shot_push"),)
-    assert set(first.rules) == set(itertools.product(KINDS, MODES))
     assert first.rules["plain", "registered"] == (
         (45 * KIB, "one_shot_push"),
         (181 * KIB, "two_shot_push"),
@@ -90,26 +83,6 @@ def disturbed(ctx, slow_pass):
 def test_one_disturbed_timing_decides_nothing(ranks, slow_pass):
     for plan in ranks.run(2, disturbed, slow_pass):
         assert set(plan.rules.values()) == {((math.inf, "one_shot_push"),)}
-
-
-def sizes_timed(ctx, thorough):
-    sizes = {kind: set() for kind in KINDS}
-
-    def stopwatch(kind, tokens, candidates, passes):
-        sizes[kind].add(tokens * _tuner.hidden_of(kind) * BF16.itemsize)
-        return [[1] * len(candidates)] * passes
-
-    contenders = dict.fromkeys(MODES, ("one_shot_push",))
-    _tuner.tune(Bootstrap(ctx.group, ctx.device), stopwatch, contenders, "nvlink", thorough)
-    return {kind: (min(timed), max(timed), len(timed)) for kind, timed in sizes.items()}
-
-
-@pytest.mark.parametrize(
-    ("thorough", "largest", "narrow", "wide"), [(False, 32 * MIB, 13, 12), (True, 128 * MIB, 28, 26)]
-)
-def test_each_kind_is_timed_from_one_row_to_the_same_size(ranks, thorough, largest, narrow, wide):
-    for kind, timed in ranks.run(2, sizes_timed, thorough)[0].items():
-        assert timed == ((16 * KIB, largest, wide) if kind.endswith("wide") else (8 * KIB, largest, narrow))
 
 
 class Rigged(Backend):
