@@ -5,13 +5,14 @@ tensors. The `_norm` ops always return five, with no elements in those that were
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from operator import itemgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from engine_plugin.strategies._buffers import allocator
 from engine_plugin.strategies._operation import OUTPUTS, Inputs, Request, Scalars, examine
 from engine_plugin.strategies._shards import GATHER, SCATTER, result_shape
 
@@ -34,6 +35,16 @@ _FIELDS = {
     "index": "choices",
     "scales": "weights",
 }  # where Inputs has another name
+_OPTIONS = ("comm", "outputs", "quant", "quant_layout", "strategy")
+_NOT_IN_SCHEMA = {  # what an op that lacks one of these arguments means
+    **dict.fromkeys(Inputs._fields),
+    **Scalars._field_defaults,
+    "outputs": "sum",
+    "quant": "",
+    "quant_layout": "",
+}
+
+_Tuple = tuple[Any, ...]  # a Request, Inputs or Scalars, as a plain tuple
 
 _library = torch.library.Library("tpfuse", "DEF")
 
@@ -71,47 +82,48 @@ def _named(comm: str) -> Any:
     return communicator
 
 
-def _run(comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None) -> Any:
-    return _named(comm)._call(request, inputs, scalars, None, strategy)
+def _run(comm: str, request: _Tuple, inputs: _Tuple, scalars: _Tuple, strategy: str | None) -> Any:
+    communicator = _named(comm)
+    results = communicator._call(request, inputs, scalars, None, strategy)
+    if not request[0].endswith("_norm"):
+        return results[0]
+    empty, dtype = allocator(communicator.device.index), inputs[0].dtype
+    return tuple([empty((0,), (1,), dtype) if result is None else result for result in results])
 
 
-def _pretend(
-    comm: str, request: Request, inputs: Inputs, scalars: Scalars, strategy: str | None
-) -> list[Tensor | None]:
-    layouts = dict(examine(request, inputs, inputs.x.device).layouts)
-    return [
-        layouts[place].empty(inputs.x.device) if place in layouts else None for place in range(len(OUTPUTS))
-    ]
+def _pretend(comm: str, request: _Tuple, inputs: _Tuple, scalars: _Tuple, strategy: str | None) -> Any:
+    x = inputs[0]
+    layouts = dict(examine(Request(*request), Inputs(*inputs), x.device).layouts)
+    if not request[0].endswith("_norm"):
+        return layouts[0].empty(x.device)
+    places = range(len(OUTPUTS))
+    return tuple(layouts[place].empty(x.device) if place in layouts else x.new_empty(0) for place in places)
 
 
-def _implement(
-    method: str, defaults: dict[str, Any], serve: Callable[..., list[Tensor | None]], *args: Any
-) -> Any:
-    # torch passes every argument by position, and drops trailing ones that have their defaults.
-    given = defaults | dict(zip(defaults, args, strict=False))
-    request = Request(method)
-    if is_norm := method.endswith("_norm"):
-        request = Request(method, tuple(given["outputs"].split(",")), given["quant"], given["quant_layout"])
-    inputs = Inputs._make(map(given.get, Inputs._fields))
-    scalars = Scalars(given.get("routed_scale", 1.0), given.get("eps", 0.0), given.get("weight_bias", 0.0))
-    results = serve(given["comm"], request, inputs, scalars, given["strategy"])
-    return (
-        tuple(inputs.x.new_empty(0) if result is None else result for result in results)
-        if is_norm
-        else results[0]
+def _implementation(method: str, schema: Any, serve: Callable[..., Any]) -> Callable[..., Any]:
+    """Sorts an op's arguments into those of `serve`. A compiled model pays for this at each call."""
+    slots = {_FIELDS.get(each.name, each.name): each.default_value for each in schema.arguments}
+    slots |= {name: value for name, value in _NOT_IN_SCHEMA.items() if name not in slots}
+    defaults = tuple(slots.values())
+    inputs, scalars, options = (
+        itemgetter(*map(list(slots).index, names)) for names in (Inputs._fields, Scalars._fields, _OPTIONS)
     )
+
+    def implement(*given: Any) -> Any:
+        # torch passes every argument by position, and drops trailing ones that have their defaults.
+        values = given + defaults[len(given) :]
+        comm, outputs, quant, layout, strategy = options(values)
+        request = (method, tuple(outputs.split(",")), quant, layout)
+        return serve(comm, request, inputs(values), scalars(values), strategy)
+
+    return implement
 
 
 def _define(method: str, arguments: str, returns: str) -> None:
     _library.define(f"{method}({arguments}, str? strategy=None) -> {returns}")
     schema = getattr(torch.ops.tpfuse, method).default._schema
-    defaults = {
-        _FIELDS.get(argument.name, argument.name): argument.default_value for argument in schema.arguments
-    }
-    _library.impl(method, partial(_implement, method, defaults, _run), "CompositeExplicitAutograd")
-    torch.library.register_fake(
-        f"tpfuse::{method}", partial(_implement, method, defaults, _pretend), lib=_library
-    )
+    _library.impl(method, _implementation(method, schema, _run), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tpfuse::{method}", _implementation(method, schema, _pretend), lib=_library)
 
 
 def _define_sharded(method: str) -> None:

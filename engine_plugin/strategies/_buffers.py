@@ -3,7 +3,7 @@
 A tensor that is not goes through a local copy, so no rank's addresses or strides decide anything shared.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 
 import torch
@@ -16,6 +16,18 @@ from engine_plugin.strategies._operation import OUTPUTS, Inputs, Operation, requ
 Outputs = list[Tensor | None]  # by place in OUTPUTS
 
 SCALE = OUTPUTS.index("scale")
+
+_Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # of shape, strides and dtype
+# What Inductor's generated code allocates with. It skips torch's dispatcher, most of an allocation's cost.
+_empty_on_current_gpu: _Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def allocator(gpu: int | None) -> _Allocator:
+    """The quickest way to make a tensor on that GPU, or on the CPU, until torch's current device changes."""
+    if gpu is not None and gpu == torch._C._cuda_getDevice():
+        return _empty_on_current_gpu
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def check_out(

@@ -14,8 +14,6 @@ from engine_plugin.strategies._operation import Inputs, Operation
 
 _FIRST_OUTPUT = len(Inputs._fields)
 _NOWHERE = torch.device("meta")
-# What Inductor's generated code allocates with. It skips torch's dispatcher, most of an allocation's cost.
-_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class Registry(Protocol):
@@ -25,7 +23,7 @@ class Registry(Protocol):
 
 class KernelCall:
     def __init__(self, operation: Operation, launches: list[Launch], device: torch.device) -> None:
-        self._operation, self._launches, self._device = operation, launches, device
+        self._operation, self._launches = operation, launches
         self._addresses: Any = launches[0].addresses if launches else {}
         self._places, self._source_rows = operation.places, operation.source_rows
         self._is_ragged = operation.nbytes % PACK_BYTES != 0
@@ -34,7 +32,7 @@ class KernelCall:
             (place, layout.shape, layout.empty(_NOWHERE).stride(), layout.dtype)
             for place, layout in operation.layouts
         ]
-        self._gpu: int | None = device.index if device.type == "cuda" else None
+        self._gpu: int | None = device.index
 
     def run(
         self,
@@ -61,8 +59,7 @@ class KernelCall:
             if given is None
             else _buffers.writable(self._operation, Inputs(*inputs), given)
         )
-        is_current = self._gpu is not None and self._gpu == torch._C._cuda_getDevice()
-        empty = _empty_on_current_gpu if is_current else self._empty
+        empty = _buffers.allocator(self._gpu)
         for place, shape, stride, dtype in self._outputs:
             if (result := results[place]) is None:
                 result = results[place] = empty(shape, stride, dtype)
@@ -79,9 +76,6 @@ class KernelCall:
                 chunk.addresses[:] = addresses
             chunk.start(scalars, self._source_rows, strides, row)
         return results
-
-    def _empty(self, shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty_strided(shape, stride, dtype=dtype, device=self._device)
 
     def _call_padded(self, x: Tensor, scalars: Sequence[float], registry: Registry | None) -> Outputs:
         """Kernels move whole packs, so a message with a ragged end is summed in a longer copy."""
