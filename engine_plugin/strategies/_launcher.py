@@ -47,6 +47,11 @@ class Launcher:
             start = len(specs) * self._rank // self.world
             self.channel.runtime.load(specs[start:] + specs[:start])
 
+    def fits(self, signature: Signature, exchanges: Iterable[str]) -> bool:
+        """Whether each of these exchanges has room for one row."""
+        room = self._buffer_packs, signature.row_packs, self.world
+        return all(KERNELS[exchange].rows_that_fit(*room) > 0 for exchange in exchanges)
+
     def launches(self, signature: Signature, exchange: str, shape: Sequence[int]) -> list[Launch]:
         """Those of an allreduce whose sum has this shape."""
         values = torch.Size(shape).numel()

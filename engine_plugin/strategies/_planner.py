@@ -16,10 +16,11 @@ from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._topology import Topology
 from engine_plugin.strategies import _tuner
 from engine_plugin.strategies._dispatcher import Dispatcher
+from engine_plugin.strategies._examples import Examples
 from engine_plugin.strategies._exchanges import BACKEND, COMPRESSED
 from engine_plugin.strategies._graphs import Graphs
 from engine_plugin.strategies._plan import FORMAT, Plan, place_of
-from engine_plugin.strategies._stopwatch import MOE_SIGNATURE, GpuStopwatch
+from engine_plugin.strategies._stopwatch import GpuStopwatch
 
 _TUNING_TIMEOUT_S = 60.0
 # Ranks that share a GPU without MPS take turns of milliseconds, and their timings say nothing.
@@ -80,10 +81,11 @@ class Planner:
         self.bootstrap.step(
             "tuning", partial(self.require_room, "its scratch memory", _tuner.scratch_bytes(thorough))
         )
-        self.bootstrap.step("compiling for the tuner", partial(self.dispatcher.load, MOE_SIGNATURE))
+        examples = Examples(self.dispatcher)
+        self.bootstrap.step("compiling for the tuner", examples.load)
         timeout_s = self.dispatcher.launcher.channel.timeout_s
         self.set_timeout(_TUNING_TIMEOUT_S)
-        stopwatch = GpuStopwatch(self.dispatcher, self.graphs, rounds=15 if thorough else 5)
+        stopwatch = GpuStopwatch(self.dispatcher, self.graphs, examples, rounds=15 if thorough else 5)
         plan = _tuner.tune(
             self.bootstrap, stopwatch, self._contenders(), place_of(self.topology), thorough, progress
         )

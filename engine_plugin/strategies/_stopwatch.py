@@ -8,28 +8,21 @@ from itertools import pairwise
 
 import torch
 
-from engine_plugin.kernels._spec import SourceSpec
-from engine_plugin.strategies._dispatcher import ALL_REDUCE, Dispatcher
+from engine_plugin.strategies._dispatcher import Dispatcher
+from engine_plugin.strategies._examples import Examples
 from engine_plugin.strategies._graphs import Graphs
-from engine_plugin.strategies._operation import Inputs, Request
-from engine_plugin.strategies._selftest import HIDDEN, NORM, NORM_SCALARS, NORM_SIGNATURE
+from engine_plugin.strategies._selftest import NORM_SCALARS
 from engine_plugin.strategies._tuner import Candidate
 
 _CYCLES_TO_LAUNCH_A_GRAPH = 200_000
-_TOP_K = 8
-_MOE = NORM._replace(method="moe_finalize_norm")
-MOE_SIGNATURE = NORM_SIGNATURE._replace(
-    source=SourceSpec("moe_finalize", _TOP_K, weights=torch.float32, shared=True)
-)
 
 
 class GpuStopwatch:
-    def __init__(self, dispatcher: Dispatcher, graphs: Graphs, rounds: int) -> None:
-        self._dispatcher, self._graphs, self._rounds = dispatcher, graphs, rounds
+    def __init__(self, dispatcher: Dispatcher, graphs: Graphs, examples: Examples, rounds: int) -> None:
+        self._dispatcher, self._graphs, self._examples, self._rounds = dispatcher, graphs, examples, rounds
         # The default stream cannot be captured. Any other is kept, since it may be tied to this rank's SMs.
         current = torch.cuda.current_stream(dispatcher.device)
         self._stream = current if current.cuda_stream else torch.cuda.Stream(dispatcher.device)
-        self._generator = torch.Generator(dispatcher.device)
 
     def __call__(
         self, kind: str, tokens: int, candidates: Sequence[Candidate], passes: int
@@ -43,7 +36,7 @@ class GpuStopwatch:
     def _measure(
         self, kind: str, tokens: int, candidates: Sequence[Candidate], passes: int
     ) -> list[list[float]]:
-        request, inputs = self._example(kind, tokens)
+        request, inputs = self._examples.make(kind, tokens)
         calls = 32 if tokens <= 32 else 16 if tokens <= 512 else 4
 
         def run(strategy: str, times: int = calls) -> None:
@@ -77,19 +70,6 @@ class GpuStopwatch:
                 [self._seconds(batches[c], is_eager=c[0] == "eager") / calls for c in candidates]
                 for _ in range(passes)
             ]
-
-    def _example(self, kind: str, tokens: int) -> tuple[Request, Inputs]:
-        device = self._dispatcher.device
-        noise = partial(torch.randn, generator=self._generator, device=device, dtype=torch.bfloat16)
-        x = noise(tokens, HIDDEN)
-        if kind == "plain":
-            return ALL_REDUCE, Inputs(x)
-        inputs = Inputs(x, residual=noise(tokens, HIDDEN), weight=noise(HIDDEN))
-        if kind == "fused":
-            return NORM, inputs
-        index = torch.arange(tokens * _TOP_K, dtype=torch.int32, device=device).view(tokens, _TOP_K)
-        weights = noise(tokens, _TOP_K, dtype=torch.float32)
-        return _MOE, inputs._replace(x=noise(index.numel(), HIDDEN), choices=index, weights=weights, shared=x)
 
     def _seconds(self, batch: Callable[[], None], is_eager: bool) -> float:
         # The first batch only brings the ranks into step.

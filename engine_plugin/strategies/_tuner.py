@@ -15,10 +15,12 @@ from engine_plugin.strategies._selftest import HIDDEN
 
 Candidate = tuple[str, str]  # a mode and a strategy
 Progress = Callable[[int, int], None]
+_Times = Mapping[str, float]  # at one size, by strategy
 
 _ROW_BYTES = HIDDEN * torch.bfloat16.itemsize
 _QUICK_TOKENS = tuple(2**power for power in range(13))  # 8 KiB to 32 MiB
-_THOROUGH_TOKENS = tuple(sorted({round(2 ** (power / 2)) for power in range(29)}))  # to 128 MiB
+# To 128 MiB. They are even, so that the stopwatch can pair them into wide rows.
+_THOROUGH_TOKENS = (1, *sorted({2 * round(2 ** (power / 2)) for power in range(27)}))
 # A strategy keeps the next size unless another is this much faster, so that noise does not shred the plan.
 _MARGIN = 1.02
 # A disturbance only ever adds time, and one that decided a size would stay in the cached plan.
@@ -60,12 +62,21 @@ def tune(
         on_slowest_rank = torch.tensor(by_rank, dtype=torch.float64, device="cpu").amax(0)
         return dict(zip(candidates, on_slowest_rank.amin(0).tolist(), strict=True))
 
+    def eagerly(kind: str, tokens: int, in_graph: _Times) -> _Times:
+        """Our kernels all cost the host the same, which would hide their differences. So one is timed."""
+        kernels = {name: time for name, time in in_graph.items() if name != BACKEND}
+        if BACKEND not in strategies["eager"]:
+            return kernels
+        best = min(kernels, key=kernels.__getitem__)
+        ours, theirs = best_pass(kind, tokens, [("eager", best), ("eager", BACKEND)]).values()
+        return {name: time * ours / kernels[best] for name, time in kernels.items()} | {BACKEND: theirs}
+
     # The peers never read experts' rows in place.
     captured = {
         kind: ("graph", "registered") if strategies["registered"] and kind != "moe" else ("graph",)
         for kind in KINDS
     }
-    winners: dict[tuple[str, str], list[str]] = defaultdict(list)
+    timings: dict[tuple[str, str], list[_Times]] = defaultdict(list)
     for kind_number, kind in enumerate(KINDS):
         running = [(mode, name) for mode in captured[kind] for name in strategies[mode]]
         for size_number, tokens in enumerate(sizes):
@@ -75,25 +86,20 @@ def tune(
             }
             measured = best_pass(kind, tokens, list(dict.fromkeys(same_as.values())))
             times = {candidate: measured[timed] for candidate, timed in same_as.items()}
-            # Eagerly our kernels all cost the host the same, which would hide their own differences.
-            kernel = min((c for c in times if c[0] == "graph" and c[1] != BACKEND), key=times.__getitem__)[1]
-            eager = [("eager", name) for name in (kernel, BACKEND) if name in strategies["eager"]]
-            times |= best_pass(kind, tokens, eager) if len(eager) > 1 else {eager[0]: 1.0}
-            for mode in ("eager", *captured[kind]):
-                chosen = winners[kind, mode]
-                in_mode = {name: time for (its_mode, name), time in times.items() if its_mode == mode}
-                chosen.append(_winner(in_mode, chosen[-1] if chosen else None))
+            for mode in captured[kind]:
+                timings[kind, mode].append({c[1]: time for c, time in times.items() if c[0] == mode})
+            timings[kind, "eager"].append(eagerly(kind, tokens, timings[kind, "graph"][-1]))
             running = [c for c in running if not _is_hopeless(c, times)]
             if progress is not None:
                 progress(kind_number * len(sizes) + size_number + 1, len(KINDS) * len(sizes))
     rules = {
-        (kind, mode): _rules(sizes, winners[kind, mode] or winners[kind, "graph"])
+        (kind, mode): _rules(sizes, timings[kind, mode] or timings[kind, "graph"])
         for kind, mode in product(KINDS, MODES)
     }
     return Plan(bootstrap.size, topology, rules)
 
 
-def _winner(times: Mapping[str, float], last_winner: str | None) -> str:
+def _winner(times: _Times, last_winner: str | None) -> str:
     def handicapped(name: str) -> float:
         return times[name] / (_MARGIN if name == last_winner else 1)
 
@@ -106,8 +112,14 @@ def _is_hopeless(candidate: Candidate, times: Mapping[Candidate, float]) -> bool
     return times[candidate] > _HOPELESS * rival
 
 
-def _rules(sizes: Sequence[int], winners: Sequence[str]) -> Rules:
-    """Each winner serves up to the geometric mean of its size and the next one's."""
-    limits = [round(math.sqrt(a * b) * _ROW_BYTES / 1024) * 1024.0 for a, b in pairwise(sizes)]
-    steps = zip([*limits, math.inf], winners, [*winners[1:], None], strict=True)
-    return tuple((limit, name) for limit, name, following in steps if name != following)
+def _rules(sizes: Sequence[int], timings: Sequence[_Times]) -> Rules:
+    """A winner serves up to where its times, joined by a straight line, cross those of the next winner."""
+    rules, winner = [], _winner(timings[0], None)
+    for (small, at_small), (large, at_large) in pairwise(zip(sizes, timings, strict=True)):
+        if (successor := _winner(at_large, winner)) != winner:
+            lead = max(at_small[successor] - at_small[winner], 0)
+            lag = at_large[winner] - at_large[successor]
+            tokens = small + (large - small) * lead / (lead + lag)
+            rules.append((tokens * _ROW_BYTES // 1024 * 1024, winner))
+            winner = successor
+    return (*rules, (math.inf, winner))

@@ -9,8 +9,12 @@ from engine_plugin._files import cache_folder
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.strategies import _tuner
 from engine_plugin.strategies._backend import Backend
+from engine_plugin.strategies._examples import Examples
 from engine_plugin.strategies._exchanges import STRATEGIES
+from engine_plugin.strategies._operation import examine
+from engine_plugin.strategies._plan import KINDS
 from tests.support.cases import BF16, be_late, new_communicator
+from tests.support.simulation import Simulation
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -45,25 +49,26 @@ def modelled(ctx):
     return plan
 
 
-def test_the_plan_takes_each_sizes_winner_on_the_slowest_rank(ranks):
+def test_the_plan_changes_strategy_where_the_slowest_ranks_times_cross(ranks):
+    # The model's lines cross at 4, 44 and 384 tokens of 8 KiB, of which only 4 is timed.
     first, second = ranks.run(2, modelled)
     assert first == second
     assert (
         first.rules["plain", "eager"]
         == first.rules["fused", "graph"]
-        == ((45 * KIB, "one_shot_push"), (math.inf, "two_shot_push"))
+        == ((32 * KIB, "one_shot_push"), (math.inf, "two_shot_push"))
     )
     for mode in ("eager", "graph", "registered"):
         assert first.rules["moe", mode] == (
-            (45 * KIB, "one_shot_push"),
-            (362 * KIB, "two_shot_push"),
+            (32 * KIB, "one_shot_push"),
+            (352 * KIB, "two_shot_push"),
             (math.inf, "one_shot_pull"),
         )
     assert first.rules["plain", "registered"] == (
-        (45 * KIB, "one_shot_push"),
-        (181 * KIB, "two_shot_push"),
-        (724 * KIB, "backend"),
-        (2896 * KIB, "two_shot_push"),
+        (32 * KIB, "one_shot_push"),
+        (255 * KIB, "two_shot_push"),
+        (512 * KIB, "backend"),
+        (3072 * KIB, "two_shot_push"),
         (math.inf, "two_shot_pull"),
     )
 
@@ -83,6 +88,46 @@ def disturbed(ctx, slow_pass):
 def test_one_disturbed_timing_decides_nothing(ranks, slow_pass):
     for plan in ranks.run(2, disturbed, slow_pass):
         assert set(plan.rules.values()) == {((math.inf, "one_shot_push"),)}
+
+
+def slow_to_launch(ctx):
+    """Eagerly, each of our kernels takes 100 at least and the backend 40, which hides the kernels' order."""
+
+    def stopwatch(kind, tokens, candidates, passes):
+        def cost(mode, name):
+            time = {"one_shot_push": 2 + 3 * tokens, "two_shot_push": 8 + 1.5 * tokens}.get(
+                name, 4 * tokens + 4
+            )
+            return max(time, 40 if name == "backend" else 100) if mode == "eager" else time
+
+        return [[cost(*candidate) for candidate in candidates]] * passes
+
+    names = ("one_shot_push", "two_shot_push", "backend")
+    contenders = {"eager": names, "graph": names, "registered": ()}
+    return _tuner.tune(Bootstrap(ctx.group, ctx.device), stopwatch, contenders, "nvlink").rules
+
+
+def test_eager_calls_go_to_the_backend_while_it_is_quicker_to_launch(ranks):
+    for rules in ranks.run(2, slow_to_launch):
+        assert rules["plain", "eager"] == ((24 * 8 * KIB, "backend"), (math.inf, "two_shot_push"))
+        assert rules["plain", "graph"] == ((32 * KIB, "one_shot_push"), (math.inf, "two_shot_push"))
+
+
+@pytest.mark.parametrize(
+    ("world", "workspace_bytes", "tokens", "shape"),
+    [
+        (4, MIB, 4, (4, 4096)),
+        (8, MIB, 4, (2, 8192)),
+        (8, MIB, 1, (1, 4096)),
+        (12, MIB, 4, (4, 4096)),  # a wide row from each rank would not fit
+        (12, 2 * MIB, 4, (2, 8192)),
+    ],
+)
+def test_large_groups_are_timed_on_wide_rows_that_fit(world, workspace_bytes, tokens, shape):
+    with Simulation(world, workspace_bytes=workspace_bytes) as simulation:
+        examples = Examples(simulation.dispatchers[0])
+        for kind in KINDS:
+            assert examine(*examples.make(kind, tokens), torch.device("cpu")).shape == shape
 
 
 class Rigged(Backend):
