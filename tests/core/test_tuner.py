@@ -1,9 +1,11 @@
 """Tuning: one plan for all ranks, made of the winners, and kept for the next start."""
 
 import math
+import random
 
 import pytest
 import torch
+import yaml
 
 from engine_plugin._files import cache_folder
 from engine_plugin.memory._bootstrap import Bootstrap
@@ -12,7 +14,7 @@ from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._examples import Examples
 from engine_plugin.strategies._exchanges import STRATEGIES
 from engine_plugin.strategies._operation import examine
-from engine_plugin.strategies._plan import KINDS
+from engine_plugin.strategies._plan import KINDS, Plan
 from tests.support.cases import BF16, be_late, new_communicator
 from tests.support.simulation import Simulation
 
@@ -90,6 +92,34 @@ def test_one_disturbed_timing_decides_nothing(ranks, slow_pass):
         assert set(plan.rules.values()) == {((math.inf, "one_shot_push"),)}
 
 
+def jagged(ctx, seed):
+    """Times that follow no curve, so that winners change often, and by a hair as well as by far."""
+    dice, timed = random.Random(seed), {}
+
+    def stopwatch(kind, tokens, candidates, passes):
+        times = [dice.choice([1, 1.01, 1.03, 1.5, 1e4]) for _ in candidates]
+        timed[kind, candidates[0][0], tokens] = {
+            name: t for (_, name), t in zip(candidates, times, strict=True)
+        }
+        return [times] * passes
+
+    names = ("two_shot_push", "two_shot_pull", "backend")
+    contenders = {"eager": names, "graph": names, "registered": ()}
+    tuned = _tuner.tune(Bootstrap(ctx.group, ctx.device), stopwatch, contenders, "nvlink", thorough=seed % 2)
+    plan = Plan.from_values(yaml.safe_load(tuned.to_yaml()), ctx.world, "nvlink", "the cache")
+    assert plan == tuned
+    for (kind, mode, tokens), times in timed.items():
+        chosen = plan.preferences(kind, mode, tokens * 8 * KIB)[0]
+        # Eagerly, only the kernel that was fastest in a graph is timed.
+        ours = next(time for name, time in times.items() if name != "backend")
+        assert times.get(chosen, ours) <= 1.02 * min(times.values())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_timed_size_keeps_its_winner_wherever_the_limits_fall(ranks, seed):
+    ranks.run(2, jagged, seed)
+
+
 def slow_to_launch(ctx):
     """Eagerly, each of our kernels takes 100 at least and the backend 40, which hides the kernels' order."""
 
@@ -139,14 +169,16 @@ class Rigged(Backend):
 
     def all_reduce(self, x):
         self.calls += 1
-        be_late(self._ctx, 0 if 2 * MIB <= x.nbytes <= 8 * MIB else 200)
+        be_late(self._ctx, 0 if 2 * MIB <= x.nbytes <= 8 * MIB else 200 + 100 * x.nbytes / MIB)
         return x
 
 
 def against_a_rigged_backend(ctx, folder):
     def start(**options):
         backend = Rigged(ctx)
-        with new_communicator(ctx, backend, tune=True, cache_dir=folder / str(ctx.rank), **options) as comm:
+        # On all their SMs our kernels sum 8 MiB in the time that a slow host takes to call the backend.
+        options |= {"max_sms": 8, "cache_dir": folder / str(ctx.rank)}
+        with new_communicator(ctx, backend, tune=True, **options) as comm:
             timed, served = backend.calls > 1, []
             for size in (8 * KIB, 256 * KIB, 8 * MIB, 32 * MIB):
                 comm.all_reduce(torch.zeros(size // 2, dtype=BF16, device=ctx.device))
