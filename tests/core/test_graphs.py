@@ -221,13 +221,23 @@ def footprint(ctx, comm):
         ctx.synchronize()
         torch.cuda.empty_cache()
     ctx.barrier()
-    measures = len(os.listdir("/proc/self/fd")), -comm._endpoint.driver.free_bytes()
+    measures = {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "torch's bytes": torch.cuda.memory_reserved(),
+        "the device's free bytes": comm._endpoint.driver.free_bytes(),
+    }
     ctx.barrier()
     return measures
 
 
 def captures_and_communicators(ctx, rounds, cycles):
     comm = communicator(ctx)
+
+    # A function, since a tensor that outlived it would hold one of torch's segments in place.
+    def short_life(cycle):
+        with new_communicator(ctx, transport=("vmm", "ipc")[cycle % 2]) as short_lived:
+            x, total = pattern(ctx, cycle, (2, 64))
+            assert torch.equal(short_lived.all_reduce(x), total)
 
     def churn(rounds, cycles):
         for _ in range(rounds):
@@ -241,9 +251,7 @@ def captures_and_communicators(ctx, rounds, cycles):
             if not ctx.emulate:
                 torch.cuda.empty_cache()
         for cycle in range(cycles):
-            with new_communicator(ctx, transport=("vmm", "ipc")[cycle % 2]) as short_lived:
-                x, total = pattern(ctx, cycle, (2, 64))
-                assert torch.equal(short_lived.all_reduce(x), total)
+            short_life(cycle)
         return footprint(ctx, comm)
 
     settled = churn(2, 2)
