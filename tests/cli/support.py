@@ -1,4 +1,5 @@
 import os
+import re
 import time
 from pathlib import Path
 
@@ -24,6 +25,11 @@ def table_rows(text):
     return [
         [cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line[:2] == "| "
     ]
+
+
+def plot_text(svg):
+    """Its lines of text, joined, since a long title wraps. matplotlib names each line in a comment."""
+    return " ".join(re.findall(r"<!-- (.*?) -->", svg.read_text()))
 
 
 def is_running(pid):

@@ -12,7 +12,7 @@ from engine_plugin.cli._cases import Case, Shape
 from engine_plugin.cli._measure import measure
 from engine_plugin.cli._ranks import plan_launch, run_ranks
 from engine_plugin.config import Config
-from tests.cli.support import MACHINE, ON_GPU, ROOT, table_rows, tpfuse
+from tests.cli.support import MACHINE, ON_GPU, ROOT, plot_text, table_rows, tpfuse
 
 OURS = {"one_shot_push", "two_shot_push", "one_shot_pull", "two_shot_pull"}
 
@@ -50,7 +50,7 @@ def test_with_a_gemm_and_a_plot(tmp_path):
     assert result.exit_code == 0, result.output
     report = json.loads((tmp_path / "bench.json").read_text())
     assert all(row["gemm_us"] > 0 for row in report["rows"])
-    assert report["machine"]["summary"] in (tmp_path / "bench.svg").read_text()
+    assert report["machine"]["summary"] in plot_text(tmp_path / "bench.svg")
 
 
 def test_under_torchrun_one_rank_reports():
@@ -121,8 +121,8 @@ def test_bad_options_are_named(arguments, message):
 
 
 def timed_report(nccl):
-    summary = "2 ranks sharing one GPU (H200, 64 SMs each)"
-    machine = {"summary": summary, "gpu": "H200", "nccl": nccl, "why_no_nccl": "too old"}
+    summary = "2 ranks sharing one GPU (NVIDIA H100 80GB HBM3, 64 SMs each)"
+    machine = {"summary": summary, "gpu": "H100", "nccl": nccl, "why_no_nccl": "too old"}
     common = {"op": "norm", "dtype": "bf16", "mode": "graph", "tokens": 1, "hidden": 512, "bytes": 1024}
     rows = [
         {**common, "arm": "backend", "check": "close", "us": 9.0},
@@ -139,8 +139,8 @@ def test_the_table_and_plot_give_no_time_for_a_wrong_result(capsys, tmp_path):
     _bench_report.draw(report, tmp_path / "bench.svg")
     row = table_rows(capsys.readouterr().out)[1]
     assert row == ["1x512", "1 KiB", "9.00", "2.00", "WRONG", "-", "one_shot_push", "4.50x"]
-    drawing = (tmp_path / "bench.svg").read_text()
-    assert "ranks sharing one GPU" in drawing
+    drawing = plot_text(tmp_path / "bench.svg")
+    assert report["machine"]["summary"] in drawing
     assert "one_shot_push" not in drawing
 
 
