@@ -14,7 +14,7 @@ from engine_plugin.cli._ab_engine import Experiment, Request
 from engine_plugin.cli._ab_report import ArmResult
 from engine_plugin.cli._ab_vllm import configure_arm
 from engine_plugin.cli._output import Failure
-from tests.cli.support import ON_GPU, ROOT, table_rows, tpfuse, wait_until
+from tests.cli.support import ON_GPU, ROOT, plot_text, table_rows, tpfuse, wait_until
 
 FACTS = {
     "engine": "vLLM 0.35.0",
@@ -81,7 +81,7 @@ def test_the_report_says_what_each_arm_really_was(capsys, tmp_path):
         ["stock (without FlashInfer)", "NCCL", "4,096", "100.0%", "100.0%"],
         ["tpfuse", "one_shot_push 1,200 calls; the backend is NCCL", "4,096", "87.5%", "50.0%"],
     ]
-    assert "ranks sharing one GPU" in (tmp_path / "ab.svg").read_text()
+    assert "ranks sharing one GPU" in plot_text(tmp_path / "ab.svg")
     assert report["experiment"]["engine_arguments"] == ["--hf-token", "...", "--hf_token=...", "--seed=1"]
 
 
