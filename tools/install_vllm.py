@@ -10,7 +10,7 @@ import subprocess
 
 from _pip import pip_install, requirements_of
 
-VLLM = "vllm==0.35.0"
+VLLM = "vllm==0.36.0"
 
 # The versions that the CPU shim is tested with. vLLM's pin of torch is for its compiled operators.
 TORCH = "torch==2.13.0"
