@@ -1,6 +1,7 @@
 """How an adapter enters an engine, and how it finds out that it no longer can."""
 
 import functools
+import inspect
 import logging
 import pkgutil
 from collections.abc import Callable, Iterable
@@ -26,14 +27,45 @@ def members(owner: str, *names: str) -> tuple[str, ...]:
 
 
 def missing_seams(seams: Iterable[str]) -> list[str]:
-    """One line for each name of the form "module:attribute.attribute" that cannot be found."""
+    """One line for each name that cannot be found, or whose parameters no longer fit our use of it.
+
+    A name has the form "module:attribute.attribute". A function's may end in a list of parameters:
+
+    - `(self, x)`: exactly these. For a function that we replace, where a new parameter would be dropped.
+    - `(self, x, eps=, ...)`: we pass `x` by position and `eps` by keyword. Any other must be optional.
+    - `(self, x, *args)`: it starts with these. For a wrapper that reads them and passes all the rest on.
+    """
     problems = []
     for seam in seams:
+        name, has_list, listed = seam.removesuffix(")").partition("(")
         try:
-            pkgutil.resolve_name(seam)
+            found = pkgutil.resolve_name(name)
+            signature = inspect.signature(found) if has_list else None
         except Exception as error:  # importing an engine's module can raise anything
-            problems.append(f"{seam} is missing ({type(error).__name__}: {error})")
+            problems.append(f"{name} is missing ({type(error).__name__}: {error})")
+            continue
+        if signature is not None and not _fits(signature, listed.replace(",", " ").split()):
+            problems.append(f"{name} takes ({', '.join(signature.parameters)}), not ({listed})")
     return problems
+
+
+def _fits(signature: inspect.Signature, listed: list[str]) -> bool:
+    keywords = [word.removesuffix("=") for word in listed if word.endswith("=")]
+    positional = [word for word in listed if word.isidentifier()]
+    # Another plugin's wrapper may take `*args, **kwargs`, which hides the names that follow.
+    named = [
+        each.name
+        for each in signature.parameters.values()
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    bind = signature.bind_partial if "*args" in listed else signature.bind
+    try:
+        bound = bind(*positional, **dict.fromkeys(keywords)).arguments
+    except TypeError:
+        return False
+    in_order = all(bound[name] == name for name in named if name in bound and name not in keywords)
+    allows_more = "..." in listed or "*args" in listed
+    return in_order and (allows_more or all(name in bound for name in named))
 
 
 def untested_version(engine: str, version: str, tested: tuple[str, ...]) -> str | None:

@@ -1,0 +1,50 @@
+import pytest
+
+from engine_plugin.engines._hooks import missing_seams
+
+
+def norm(x, weight, eps=1e-6, *, out=None):
+    pass
+
+
+def passes_on(*args, **kwargs):
+    pass
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "norm",
+        "norm(x, weight, eps, out=)",
+        "norm(x, weight, ...)",
+        "norm(x, weight=, out=, ...)",
+        "norm(x, *args)",
+        "passes_on(x, weight, eps=)",
+    ],
+)
+def test_a_signature_that_fits_our_use_is_accepted(function):
+    assert missing_seams([f"{__name__}:{function}"]) == []
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        pytest.param("", id="gained parameters"),
+        pytest.param("x, weight, eps", id="a replacement would drop one"),
+        pytest.param("x, ...", id="gained a required one"),
+        pytest.param("weight, x, ...", id="reordered"),
+        pytest.param("x, gamma, ...", id="renamed"),
+        pytest.param("x, weight, bias=, ...", id="lost a keyword"),
+        pytest.param("x, weight, eps, out", id="became keyword-only"),
+        pytest.param("self, *args", id="starts otherwise"),
+    ],
+)
+def test_a_changed_signature_is_named(listed):
+    assert missing_seams([f"{__name__}:norm({listed})"]) == [
+        f"{__name__}:norm takes (x, weight, eps, out), not ({listed})"
+    ]
+
+
+def test_a_missing_function_is_named_without_its_parameters():
+    (problem,) = missing_seams([f"{__name__}:gone(x)"])
+    assert problem.startswith(f"{__name__}:gone is missing (AttributeError")
