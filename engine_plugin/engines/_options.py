@@ -24,7 +24,9 @@ class EngineOptions(Config):
     on_incompatible: Literal["error", "stock"] = "error"
 
     def communicator_config(self) -> Config:
-        return Config(**{name: getattr(self, name) for name in Config.model_fields})
+        """Only the options that were set are passed on, since the environment may decide the others."""
+        chosen = self.model_fields_set.intersection(Config.model_fields)
+        return Config(**{name: getattr(self, name) for name in chosen})
 
 
 def parse_options(value: Any) -> EngineOptions | None:

@@ -18,10 +18,12 @@ import torch
 import torch.distributed as dist
 
 from engine_plugin.communicator import Communicator
-from engine_plugin.engines._watchdog import Watchdog
+from engine_plugin.config import Config
+from engine_plugin.engines._watchdog import GRACE_S, POLL_S, Watchdog
 
 VERDICT_TAG = 0x7F05E  # apart from the engine's own messages between stages
 WARM_UP_TIMEOUT_S = 1800.0  # one rank may compile for minutes while the others find their caches warm
+LONGEST_TIMEOUT_S = 1e6  # the most that `Config` allows
 
 
 @dataclass
@@ -126,6 +128,21 @@ class Steps:
             dist.recv(ended_well, rank, self._stages.cpu_group, VERDICT_TAG)
             if not ended_well:
                 raise RuntimeError(f"tpfuse: a call failed in pipeline stage {stage}; see that worker's log")
+
+
+def serving_timeout_s(config: Config, engine_limit_s: float | None) -> float:
+    """`timeout_s` if the user set it. Otherwise just under the engine's own limit on a step.
+
+    A shorter wait would stop a server that the engine lets live. After a longer one the engine would report
+    first, and it does not name the rank. A limit that is None or not positive is off.
+    """
+    if "timeout_s" in config.model_fields_set:
+        return config.timeout_s
+    if engine_limit_s is None or not 0 < engine_limit_s < 2 * LONGEST_TIMEOUT_S:
+        return LONGEST_TIMEOUT_S
+    # The engine counts from the step's start and a call from its own. Then our watchdog has to act.
+    margin_s = max(engine_limit_s / 20, POLL_S + GRACE_S)
+    return min(max(engine_limit_s - margin_s, engine_limit_s / 2), LONGEST_TIMEOUT_S)
 
 
 class Deadline:

@@ -28,6 +28,11 @@ def test_a_file_as_people_save_it_equals_an_object(tmp_path):
     assert parse_options(options.model_dump(mode="json")) == options
 
 
+def test_a_communicator_can_tell_which_options_were_set():
+    options = parse_options({"multicast": True, "fuse_moe": False}).model_copy(update={"deterministic": True})
+    assert options.communicator_config().model_fields_set == {"multicast", "deterministic"}
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [
