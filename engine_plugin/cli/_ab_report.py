@@ -13,6 +13,7 @@ import numpy
 from engine_plugin._version import __version__
 from engine_plugin.cli._ab_engine import Arm, Experiment, Request
 from engine_plugin.cli._output import plot_grid, print_table
+from engine_plugin.engines._fusion_report import FusionReport
 
 METRICS = {
     "tpot_median_ms": "ms a token, median",
@@ -47,6 +48,7 @@ def summarise(experiment: Experiment, results: dict[Arm, ArmResult]) -> dict[str
                 "label": _label(arm, result.facts),
                 "error": result.error,
                 **result.facts,
+                "fusion_lines": _fusion_lines(result.facts),
                 **_agreement([] if arm == baseline else result.runs, results[baseline].runs),
                 "batches": [_batch(size, list(runs)) for size, runs in itertools.groupby(result.runs, len)],
             }
@@ -88,6 +90,11 @@ def _label(arm: Arm, facts: dict[str, Any]) -> str:
 def _served(facts: dict[str, Any]) -> dict[str, int]:
     strategies = facts["tpfuse"]["strategies"] if facts.get("tpfuse") else {}
     return {name: counts["calls"] for name, counts in strategies.items() if counts["calls"]}
+
+
+def _fusion_lines(facts: dict[str, Any]) -> list[str]:
+    fusion = (facts.get("tpfuse") or {}).get("fusion")
+    return FusionReport.from_dict(fusion).lines() if fusion else []
 
 
 def _agreement(runs: list[list[Request]], baseline: list[list[Request]]) -> dict[str, float | None]:
@@ -153,6 +160,12 @@ def show(report: dict[str, Any]) -> None:
         ],
         text_columns=2,
     )
+    if lines := _all_fusion_lines(report):
+        print("", *lines, sep="\n")
+
+
+def _all_fusion_lines(report: dict[str, Any]) -> list[str]:
+    return [line for arm in report["arms"].values() for line in arm["fusion_lines"]]
 
 
 def _backends(arm: dict[str, Any]) -> str:
@@ -173,7 +186,7 @@ def _spread(values: dict[str, float]) -> str:
 def draw(report: dict[str, Any], path: Path) -> None:
     sizes = sorted(report["experiment"]["batch_sizes"])
     title = f"{report['experiment']['model']}: {report['machine']}\nBars span the lowest and highest run"
-    with plot_grid(path, title, 2, 2) as grid:
+    with plot_grid(path, "\n".join([title, *_all_fusion_lines(report)]), 2, 2) as grid:
         for axes, (name, label) in zip(grid.flat, METRICS.items(), strict=True):
             for key, arm in report["arms"].items():
                 if batches := sorted(arm["batches"], key=lambda batch: batch["batch"]):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from prometheus_client import Counter, Gauge
-from prometheus_client.core import CounterMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 FOLDER_VARIABLE = "TPFUSE_METRICS_DIR"
@@ -31,6 +31,11 @@ COUNTERS = {
     "tpfuse_fallbacks": ("Calls left to the engine's own path.", ["reason"]),
     "tpfuse_timeouts": ("Calls that gave up on a peer.", []),
 }
+GAUGES = {
+    "tpfuse_allreduces": ("Allreduces in one forward pass of the model.", []),
+    "tpfuse_fused_allreduces": ("Allreduces in one forward pass that are fused.", []),
+    "tpfuse_unfused_allreduces": ("Allreduces in one forward pass that are not fused.", ["reason"]),
+}
 
 
 def _counts(stats: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...], int]]:
@@ -41,6 +46,15 @@ def _counts(stats: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...], int]]
     for reason, count in stats["fallbacks"].items():
         yield "tpfuse_fallbacks", (reason,), count
     yield "tpfuse_timeouts", (), stats["timeouts"]
+
+
+def _levels(stats: dict[str, Any]) -> Iterator[tuple[str, tuple[str, ...], int]]:
+    """The same for the gauges, which have no value until the model has run."""
+    if fusion := stats.get("fusion"):
+        yield "tpfuse_allreduces", (), fusion["allreduces"]
+        yield "tpfuse_fused_allreduces", (), fusion["fused"]
+        for reason, count in fusion["unfused"].items():
+            yield "tpfuse_unfused_allreduces", (reason,), count
 
 
 def shared_folder() -> Path:
@@ -85,17 +99,18 @@ class WorkerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         worker = ["engine", "rank"]
         info = InfoMetricFamily("tpfuse", INFO, labels=worker)
-        counters = {
-            name: CounterMetricFamily(name, meaning, labels=[*worker, *own])
-            for name, (meaning, own) in COUNTERS.items()
+        families: dict[str, Any] = {
+            name: family(name, meaning, labels=[*worker, *own])
+            for family, table in ((CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES))
+            for name, (meaning, own) in table.items()
         }
         for file in sorted(self._folder.glob("*.json")):
             saved = json.loads(file.read_text())
             labels, stats = [saved["labels"][name] for name in worker], saved["stats"]
             info.add_metric(labels, {name: str(stats[name]) for name in INFO_LABELS})
-            for name, own_labels, total in _counts(stats):
-                counters[name].add_metric([*labels, *own_labels], total)
-        yield from (info, *counters.values())
+            for name, own_labels, value in (*_counts(stats), *_levels(stats)):
+                families[name].add_metric([*labels, *own_labels], value)
+        yield from (info, *families.values())
 
 
 class Mirror:
@@ -108,6 +123,10 @@ class Mirror:
         self._counters = {
             name: Counter(name, meaning, [*labels, *own]) for name, (meaning, own) in COUNTERS.items()
         }
+        self._gauges = {
+            name: Gauge(name, meaning, [*labels, *own], multiprocess_mode="mostrecent")
+            for name, (meaning, own) in GAUGES.items()
+        }
         self._totals: dict[Counter, int] = {}
 
     def update(self, group: str, stats: dict[str, Any]) -> None:
@@ -116,3 +135,5 @@ class Mirror:
             series = self._counters[name].labels(*self._worker, group, *own_labels)
             series.inc(total - self._totals.get(series, 0))
             self._totals[series] = total
+        for name, own_labels, level in _levels(stats):
+            self._gauges[name].labels(*self._worker, group, *own_labels).set(level)

@@ -64,6 +64,7 @@ def test_a_stall_shows_in_p99_and_tokens_that_arrive_together_share_their_step()
 
 def test_the_report_says_what_each_arm_really_was(capsys, tmp_path):
     served = {"strategies": {"one_shot_push": {"calls": 1200}, "two_shot_push": {"calls": 0}}}
+    served["fusion"] = {"allreduces": 9, "fused": 7, "unfused": {"[its] $own$ reason": 2}}
     results = {
         "nccl": ArmResult(FACTS, [[steady(10), steady(10)]]),
         "stock": ArmResult(FACTS, [[steady(9), steady(9)]]),
@@ -82,6 +83,9 @@ def test_the_report_says_what_each_arm_really_was(capsys, tmp_path):
         ["tpfuse", "one_shot_push 1,200 calls; the backend is NCCL", "4,096", "87.5%", "50.0%"],
     ]
     assert "ranks sharing one GPU" in plot_text(tmp_path / "ab.svg")
+    lines = ["tpfuse: 7 of 9 allreduces are fused", "tpfuse: 2 not fused: [its] $own$ reason"]
+    assert text.splitlines()[-2:] == report["arms"]["tpfuse"]["fusion_lines"] == lines
+    assert " ".join(lines) in plot_text(tmp_path / "ab.svg")
     assert report["experiment"]["engine_arguments"] == ["--hf-token", "...", "--hf_token=...", "--seed=1"]
 
 
