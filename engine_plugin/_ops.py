@@ -2,6 +2,9 @@
 
 An op names its communicator, so that a compiled graph can be cached across processes. It returns only new
 tensors. The `_norm` ops always return five, with no elements in those that were not asked for.
+
+Each op has a private twin, `_unordered_<name>`, which the compiler takes for pure, as it does an engine's own
+allreduce. It is for graph passes that replace such an allreduce, after the effect tokens have been threaded.
 """
 
 from collections.abc import Callable, Mapping
@@ -119,11 +122,19 @@ def _implementation(method: str, schema: Any, serve: Callable[..., Any]) -> Call
     return implement
 
 
+def _register(method: str, schema: str, run: Callable[..., Any], pretend: Callable[..., Any]) -> None:
+    for name in (method, f"_unordered_{method}"):
+        _library.define(name + schema)
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tpfuse::{name}", pretend, lib=_library)
+
+
 def _define(method: str, arguments: str, returns: str) -> None:
-    _library.define(f"{method}({arguments}, str? strategy=None) -> {returns}")
-    schema = getattr(torch.ops.tpfuse, method).default._schema
-    _library.impl(method, _implementation(method, schema, _run), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tpfuse::{method}", _implementation(method, schema, _pretend), lib=_library)
+    schema = f"({arguments}, str? strategy=None) -> {returns}"
+    parsed = torch._C.parse_schema(method + schema)
+    _register(
+        method, schema, _implementation(method, parsed, _run), _implementation(method, parsed, _pretend)
+    )
 
 
 def _define_sharded(method: str) -> None:
@@ -133,9 +144,7 @@ def _define_sharded(method: str) -> None:
     def pretend(x: Tensor, dim: int, comm: str, strategy: str | None = None) -> Tensor:
         return x.new_empty(result_shape(method, x, dim, _named(comm).world_size, x.device))
 
-    _library.define(f"{method}(Tensor x, int dim, str comm, str? strategy=None) -> Tensor")
-    _library.impl(method, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tpfuse::{method}", pretend, lib=_library)
+    _register(method, "(Tensor x, int dim, str comm, str? strategy=None) -> Tensor", run, pretend)
 
 
 _define_sharded(GATHER)
