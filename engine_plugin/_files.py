@@ -1,8 +1,6 @@
 """Files: those that users write, those that ship with the package, and the cache folder."""
 
-import json
 import os
-from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +8,11 @@ import platformdirs
 import pydantic
 import yaml
 
+from engine_plugin._parsers import parse_json, parse_yaml
+from engine_plugin._values import expanded_path, path_option, shown
+
 LARGEST_FILE_BYTES = 1 << 20
+_MOST_PROBLEMS_SHOWN = 10
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 
@@ -27,48 +29,46 @@ def shipped(folder: str) -> Path:
 
 
 def cache_folder(chosen: Path | None) -> Path:
-    return chosen or Path(os.environ.get("TPFUSE_CACHE_DIR") or platformdirs.user_cache_dir("tpfuse"))
-
-
-def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Both parsers would let the last of two equal keys win, and say nothing."""
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {key!r} is given twice")
-    return dict(pairs)
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        _mapping([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
-        return super().construct_mapping(node, deep)
+    if chosen is not None:
+        return chosen
+    text = os.environ.get("TPFUSE_CACHE_DIR", "").strip()
+    try:
+        return Path(path_option(text) if text else platformdirs.user_cache_dir("tpfuse"))
+    except ValueError as error:
+        raise ValueError(f"the variable TPFUSE_CACHE_DIR: {error}") from None
 
 
 def read_yaml(path: str | os.PathLike[str]) -> Any:
     """Parse a YAML file, or JSON if it is so named. Both parsers see to byte-order marks and line endings."""
+    path = expanded_path(path)
     try:
-        with open(path, "rb") as file:
+        with path.open("rb") as file:
             content = file.read(LARGEST_FILE_BYTES + 1)
         if len(content) > LARGEST_FILE_BYTES:
             raise ValueError("larger than the limit of 1 MiB")
-        if Path(path).suffix.lower() == ".json":
-            return json.loads(content, object_pairs_hook=_mapping)
-        return yaml.load(content, _Loader)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        return parse_json(content) if path.suffix.lower() == ".json" else parse_yaml(content)
+    except FileNotFoundError as error:
+        where = "" if path.is_absolute() else f", looking from the working folder {os.getcwd()}"
+        raise ValueError(f"{path}: {error.strerror}{where}") from error
+    except OSError as error:
+        raise ValueError(f"{shown(str(path))}: {error.strerror}") from error
+    except (ValueError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
 def validated(model: type[Model], values: Any, origin: object) -> Model:
-    """Validate `values`, or raise a `ValueError` of one line that names each bad key."""
+    """Validate `values`, or raise a `ValueError` of one line that names each bad key and its value."""
     try:
         return model.model_validate(values)
     except pydantic.ValidationError as error:
-        problems = [
-            ": ".join(
-                filter(None, [".".join(map(str, item["loc"])), item["msg"].removeprefix("Value error, ")])
-            )
-            for item in error.errors()
-        ]
+        problems = []
+        for item in error.errors(include_url=False)[:_MOST_PROBLEMS_SHOWN]:
+            message = item["msg"].removeprefix("Value error, ")
+            if item["type"] not in ("value_error", "missing"):  # Our own messages name the value.
+                message += f" (got {shown(item['input'])})"
+            problems.append(": ".join(filter(None, [".".join(map(str, item["loc"])), message])))
+        if more := error.error_count() - len(problems):
+            problems.append(f"and {more} more")
         raise ValueError(f"{origin}: {'; '.join(problems)}") from None
 
 
@@ -80,6 +80,7 @@ class Options(pydantic.BaseModel):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
-        if isinstance(values, dict) and (unknown := [key for key in values if key not in cls.model_fields]):
-            raise ValueError(f"unknown key {unknown[0]!r}; the keys are {', '.join(cls.model_fields)}")
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {shown(key)}; the keys are {', '.join(cls.model_fields)}")
         return values

@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import ByteSize, Field, field_validator, model_validator
 
-from engine_plugin._files import Options, read_yaml, validated
+from engine_plugin._files import Options, cache_folder, read_yaml, validated
+from engine_plugin._values import byte_size, number, path_option, seconds, word
 
 __all__ = ["Config"]
 
@@ -14,8 +15,16 @@ __all__ = ["Config"]
 class Config(Options):
     """Every rank of a group must pass the same options; only the two paths may differ.
 
+    A size is a count of bytes, or text such as "64 MiB". A path may start with `~`. A value that cannot be
+    read whole raises a `ValueError` that names it. docs/options.md lists the spellings.
+
+    The defaults of `multicast` and `transport` follow NCCL_NVLS_ENABLE=0, NCCL_MNNVL_ENABLE=0 and
+    NCCL_P2P_DISABLE. An option that is given wins over them, and also lets multicast or "fabric" run where
+    no isolated first trial is possible. See docs/scaling-out.md.
+
     Attributes:
-        timeout_s: How long a kernel waits for a peer before the call fails.
+        timeout_s: How long a kernel waits for a peer before the call fails. In an engine, it by default
+            follows the engine's own limit, and ends just before it.
         deterministic: Use only strategies that give the bits of `engine_plugin.reference`.
         max_sms: The most SMs that one call may fill. By default all, or this rank's share of a shared GPU.
         emulate: Run the kernels on CPU tensors, in the emulator.
@@ -49,17 +58,33 @@ class Config(Options):
     nvtx: bool = False
     cache_dir: Path | None = None
 
+    _read_seconds = field_validator("timeout_s", mode="before")(seconds)
+    _read_sizes = field_validator("compression_min_bytes", "workspace_bytes", mode="before")(byte_size)
+    _read_words = field_validator("transport", "compression", mode="before")(word)
+    _read_paths = field_validator("plan", "cache_dir", mode="before")(path_option)
+
+    @field_validator("max_sms", mode="before")
+    @classmethod
+    def _read_sms(cls, value: Any) -> Any:
+        return None if isinstance(value, str) and word(value) == "all" else number(value)
+
     @field_validator("workspace_bytes")
     @classmethod
     def _require_usable_size(cls, size: ByteSize) -> ByteSize:
         if not 1 << 20 <= size <= 2 << 30:
-            raise ValueError(f"must be from 1 MiB to 2 GiB, not {size.human_readable()}")
+            raise ValueError(f"must be from 1 MiB to 2 GiB, not {size:,} bytes")
         return size
 
     @model_validator(mode="after")
     def _require_exact_if_deterministic(self) -> Self:
         if self.deterministic and self.compression != "none":
             raise ValueError(f"compression is {self.compression!r}, but deterministic allows only 'none'")
+        return self
+
+    @model_validator(mode="after")
+    def _require_readable_cache_variable(self) -> Self:
+        """Later, a bad TPFUSE_CACHE_DIR would fail in the middle of a collective set-up."""
+        cache_folder(self.cache_dir)
         return self
 
     @classmethod

@@ -1,11 +1,13 @@
 """The commands and their options. Each imports its work when it runs, which keeps `--help` quick."""
 
 import contextlib
+import os
+import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Option
@@ -20,17 +22,46 @@ app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
+# A comma that may stand inside one number, as in 4,096 or 1,5MiB, rather than between two.
+_COMMA_BEFORE_ZERO = r"\d+,0\d\d\b"
+_AMBIGUOUS_COMMAS = {
+    "--hidden": rf"{_COMMA_BEFORE_ZERO}|\b[12]?\d,\d{{3}}\b",
+    "--sizes": r"\b\d{1,3},\d{3}(?!\d)|\b\d\d?,\d+ ?[A-Za-z]+",
+}
+
+
+def _path(text: str | Path) -> Path:
+    from engine_plugin._values import expanded_path
+
+    try:
+        if str(text).startswith("-"):
+            raise ValueError(f"expected a path, not {text}; write ./{text} for that name")
+        return expanded_path(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _existing_file(text: str) -> Path:
+    if not (path := _path(text)).is_file():
+        raise typer.BadParameter(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+    return path
+
+
+def _path_option(help: str, parser: Callable[[str], Path] = _path) -> Any:
+    return Option(parser=parser, metavar="PATH", help=help)
+
+
 Ranks = Annotated[
     int | None,
     Option(min=2, help="How many ranks to start. With fewer GPUs they share one. [default: one a GPU]"),
 ]
-ConfigFile = Annotated[Path | None, Option(help="A YAML or JSON file of options.")]
+ConfigFile = Annotated[Path | None, _path_option("A YAML or JSON file of options.")]
 Emulate = Annotated[bool, Option("--emulate", help="Run the kernels on the CPU. Nothing is timed.")]
 NcclLibrary = Annotated[
-    Path | None, Option(exists=True, dir_okay=False, help="A libnccl.so.2 to use instead of torch's.")
+    Path | None, _path_option("A libnccl.so.2 to use instead of torch's.", _existing_file)
 ]
-Json = Annotated[Path | None, Option(help="Write the results to this JSON file.")]
-Plot = Annotated[Path | None, Option(help="Draw the results in this .png, .svg or .pdf file.")]
+Json = Annotated[Path | None, _path_option("Write the results to this JSON file.")]
+Plot = Annotated[Path | None, _path_option("Draw the results in this .png, .svg or .pdf file.")]
 Timeout = Annotated[float, Option(min=1, max=1e6, help="Give up after this many seconds without progress.")]
 
 
@@ -47,8 +78,13 @@ def plain_errors() -> Iterator[None]:
         signal.signal(signal.SIGTERM, outer)
 
 
-def items(text: str) -> list[str]:
+def items(text: str, flag: str = "the list") -> list[str]:
     """The distinct items of a comma-separated list."""
+    if match := re.search(_AMBIGUOUS_COMMAS.get(flag, _COMMA_BEFORE_ZERO), text):
+        raise ValueError(
+            f"{flag} {text}: {match[0]} could be one number or two; "
+            "write one number with no comma, or put a space after the comma between two"
+        )
     return list(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))
 
 
@@ -110,7 +146,7 @@ def bench(
             raise ValueError("give --tokens or --sizes, not both")
         lists = {"tokens": tokens, "sizes": sizes, "hidden": hidden, "strategies": strategies}
         lists |= {"ops": ops, "dtypes": dtypes, "modes": modes}
-        given = {name: items(text) for name, text in lists.items() if text is not None}
+        given = {name: items(text, f"--{name}") for name, text in lists.items() if text is not None}
         sweep = validated(_bench.Sweep, {**given, "gemm": gemm}, "options")
         _bench.bench(_launch(ranks, config, emulate, nccl_library, timeout), sweep, json=json, plot=plot)
 
@@ -120,7 +156,9 @@ def ab(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="The model's name or folder.")],
     tp: Annotated[int, Option(min=2, help="The tensor-parallel size.")],
-    engine: Annotated[Literal["vllm", "sglang"], Option(help="The engine to run.")] = "vllm",
+    engine: Annotated[
+        Literal["vllm", "sglang"], Option(case_sensitive=False, help="The engine to run.")
+    ] = "vllm",
     batch_sizes: Annotated[str, Option(help="How many requests run at once.")] = "1,8,32",
     input_tokens: Annotated[int, Option(min=1, help="The length of each prompt.")] = 128,
     output_tokens: Annotated[int, Option(min=2, help="The tokens generated for each prompt.")] = 128,
@@ -132,7 +170,7 @@ def ab(
     ] = False,
     json: Json = None,
     plot: Plot = None,
-    logs: Annotated[Path | None, Option(help="A folder for the engine's logs. [default: a new one]")] = None,
+    logs: Annotated[Path | None, _path_option("A folder for the engine's logs. [default: a new one]")] = None,
     timeout: Timeout = 3600,
 ) -> None:
     """Run a model in an engine on NCCL alone, as it ships, and on tpfuse. Other options go to the engine."""
@@ -146,11 +184,11 @@ def ab(
         if model.startswith("-"):
             raise ValueError(f"the model comes before the engine's options, such as {model}")
         values = {
-            "model": model,
+            "model": os.path.expanduser(model),
             "tp": tp,
             "engine_arguments": context.args,
-            "arms": items(arms),
-            "batch_sizes": items(batch_sizes),
+            "arms": items(arms.lower(), "--arms"),
+            "batch_sizes": items(batch_sizes, "--batch-sizes"),
             "input_tokens": input_tokens,
             "output_tokens": output_tokens,
             "repeats": repeats,
@@ -162,7 +200,9 @@ def ab(
 
 @app.command()
 def tune(
-    output: Annotated[Path, typer.Argument(help="The plan file to write.")] = Path("tpfuse-plan.yaml"),
+    output: Annotated[Path, typer.Argument(parser=_path, help="The plan file to write.")] = Path(
+        "tpfuse-plan.yaml"
+    ),
     force: Annotated[bool, Option("--force", help="Replace that file if it exists.")] = False,
     ranks: Ranks = None,
     config: ConfigFile = None,
@@ -181,7 +221,7 @@ def tune(
 def doctor(
     ranks: Ranks = None,
     config: Annotated[
-        Path | None, Option(help="Check this file of options and its plan, and use it.")
+        Path | None, _path_option("Check this file of options and its plan, and use it.")
     ] = None,
     json: Annotated[bool, Option("--json", help="Print JSON instead of text.")] = False,
     strict: Annotated[bool, Option("--strict", help="Exit with status 1 if there is a problem.")] = False,

@@ -6,9 +6,18 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import ByteSize, Field, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from engine_plugin._files import Options
+from engine_plugin._values import byte_size, word
 from engine_plugin.cli import _bench_report
 from engine_plugin.cli._all_to_all import AllToAllBench
 from engine_plugin.cli._cases import DTYPES, HEAD_SIZE, DtypeName, Op, Shape
@@ -18,13 +27,17 @@ from engine_plugin.cli._ranks import Launch, Rank, is_reporter, run_ranks
 from engine_plugin.cli._sharded import SHARDED_OPS, measure_sharded
 
 Item = TypeVar("Item")
-Several = Annotated[list[Item], Field(min_length=1)]
+Several = Annotated[list[Item], Field(min_length=1), AfterValidator(lambda items: list(dict.fromkeys(items)))]
 
 TOKENS, HIDDEN = [1, 8, 32, 128, 512], [8192]
 EMULATED_TOKENS, EMULATED_HIDDEN = [1, 5], [256]
 FP8_GROUP = 128
 # The tokens and hidden size of FLUX.1's attention at 1024x1024, and of Wan 14B's at 480p and 81 frames.
 DIFFUSION_SHAPES = [(4608, 24 * HEAD_SIZE), (32760, 40 * HEAD_SIZE)]
+_SYNONYMS = {
+    "dtypes": {"bfloat16": ["bf16"], "float16": ["fp16"], "half": ["fp16"], "float32": ["fp32"]},
+    "modes": {"both": ["graph", "eager"]},
+}
 
 
 class Sweep(Options):
@@ -32,10 +45,22 @@ class Sweep(Options):
     dtypes: Several[DtypeName]
     modes: Several[Mode]
     tokens: Several[PositiveInt] | None = None
-    sizes: Several[Annotated[ByteSize, Field(gt=0)]] | None = None
+    sizes: Several[Annotated[PositiveInt, BeforeValidator(byte_size)]] | None = None
     hidden: Several[PositiveInt] | None = None
     strategies: list[str] | None = None
     gemm: bool = False
+
+    @field_validator("ops", "dtypes", "modes", mode="before")
+    @classmethod
+    def _read_words(cls, names: list[str], info: ValidationInfo) -> list[str]:
+        synonyms = _SYNONYMS.get(info.field_name or "", {})
+        return [meant for name in map(word, names) for meant in synonyms.get(name, [name])]
+
+    @field_validator("strategies")
+    @classmethod
+    def _read_strategies(cls, names: list[str] | None) -> list[str] | None:
+        words = list(dict.fromkeys(map(word, names or ())))
+        return None if names is None or words == ["all"] else words
 
     @model_validator(mode="after")
     def _refuse_partial_groups(self) -> Self:

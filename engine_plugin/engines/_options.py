@@ -1,12 +1,13 @@
 """The options that an engine passes to tpfuse."""
 
-import json
 import os
 from typing import Any, Literal
 
 import pydantic
 
-from engine_plugin._files import _mapping, read_yaml, validated
+from engine_plugin._files import read_yaml, validated
+from engine_plugin._parsers import parse_json
+from engine_plugin._values import shown, word
 from engine_plugin.config import Config
 
 
@@ -23,6 +24,8 @@ class EngineOptions(Config):
     fuse_moe: bool = True
     on_incompatible: Literal["error", "stock"] = "error"
 
+    _read_on_incompatible = pydantic.field_validator("on_incompatible", mode="before")(word)
+
     def communicator_config(self) -> Config:
         """Only the options that were set are passed on, since the environment may decide the others."""
         chosen = self.model_fields_set.intersection(Config.model_fields)
@@ -30,17 +33,19 @@ class EngineOptions(Config):
 
 
 def parse_options(value: Any) -> EngineOptions | None:
-    """Read a switch, an object of options, or the path of a file that holds one. None means off."""
+    """Read a switch, an object of options, its JSON, or the path of a file that holds one. None is off."""
     if value is None:
         return None
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")) and not os.path.exists(value):
+        return validated(EngineOptions, parse_json(value), "tpfuse options")
     if isinstance(value, dict):
         return validated(EngineOptions, value, "tpfuse options")
     try:
-        return EngineOptions() if pydantic.TypeAdapter(bool).validate_python(value) else None
+        return EngineOptions() if pydantic.TypeAdapter(bool).validate_python(word(value)) else None
     except pydantic.ValidationError:
         if not isinstance(value, str | os.PathLike):
             raise ValueError(
-                f"tpfuse options: expected true, false, an object or the path of a file, not {value!r}"
+                f"tpfuse options: expected true, false, an object or the path of a file, not {shown(value)}"
             ) from None
     values = read_yaml(value)
     return validated(EngineOptions, {} if values is None else values, value)
@@ -50,8 +55,7 @@ def options_in_variable(name: str) -> EngineOptions | None:
     """Read an environment variable that holds a switch, a JSON object or a path. Unset or empty is off."""
     text = os.environ.get(name, "").strip()
     try:
-        is_json = text.startswith("{")
-        return parse_options(json.loads(text, object_pairs_hook=_mapping) if is_json else text or None)
+        return parse_options(text or None)
     except ValueError as error:
         raise ValueError(
             f"the variable {name} must be 1, 0, a JSON object or a file's path: {error}"

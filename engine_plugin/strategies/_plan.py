@@ -12,6 +12,7 @@ import yaml
 
 from engine_plugin._cache import key_of
 from engine_plugin._files import Options, read_yaml, shipped, validated
+from engine_plugin._values import byte_size, number, shown, word
 from engine_plugin.kernels._spec import Signature
 from engine_plugin.memory._topology import Kind, Topology
 from engine_plugin.strategies._exchanges import STRATEGIES
@@ -26,7 +27,6 @@ Rules = tuple[
 ]  # each strategy, after the largest size that it serves; the last is infinite
 
 _LARGER = "larger"
-_BYTE_SIZE = pydantic.TypeAdapter(pydantic.ByteSize)
 _PREAMBLE = """\
 # A tpfuse plan. Each line names the strategy for messages up to that size.
 # plain: allreduce alone. fused: with a norm. moe: of experts' rows, with or without a norm.
@@ -45,24 +45,36 @@ def kind_of(signature: Signature) -> str:
 
 
 def _parse_rules(table: Any) -> Rules:
-    if not isinstance(table, dict) or _LARGER not in table:
+    if not isinstance(table, dict) or _LARGER not in map(word, table):
         raise ValueError(f"expected sizes with their strategies, and one line for {_LARGER!r}")
     rules: dict[float, str] = {}
-    for size, strategy in table.items():
-        if strategy not in STRATEGIES:
+    for size, name in table.items():
+        strategy = word(name)
+        if not isinstance(strategy, str) or strategy not in STRATEGIES:
             raise ValueError(
-                f"{size}: unknown strategy {strategy!r}; the strategies are {', '.join(STRATEGIES)}"
+                f"{shown(size)}: unknown strategy {shown(name)}; the strategies are {', '.join(STRATEGIES)}"
             )
-        try:
-            limit = math.inf if size == _LARGER else int(_BYTE_SIZE.validate_python(size))
-        except pydantic.ValidationError:
-            raise ValueError(f"{size!r} is not a size such as 256 KiB, nor {_LARGER!r}") from None
+        limit = math.inf if word(size) == _LARGER else byte_size(size)
         if rules.setdefault(limit, strategy) != strategy:
             raise ValueError(f"{size}: two lines have this size")
     return tuple(sorted(rules.items()))
 
 
+def _listed(value: Any) -> Any:
+    """One item needs no brackets."""
+    return [value] if isinstance(value, str | int) else value
+
+
+def _parse_ranks(value: Any) -> Any:
+    """None stands for any count."""
+    if value is None:
+        raise ValueError("expected a list of rank counts, or 'any'")
+    return None if word(value) == "any" else _listed(value)
+
+
 _Table = Annotated[Rules, pydantic.BeforeValidator(_parse_rules)]
+_Count = Annotated[pydantic.PositiveInt, pydantic.BeforeValidator(number)]
+_Place = Annotated[Literal[Kind, "islands"], pydantic.BeforeValidator(word)]
 
 
 class _Modes(Options):
@@ -76,8 +88,8 @@ class _Modes(Options):
 
 
 class _Entry(Options):
-    ranks: list[int] | Literal["any"]
-    topologies: list[Kind | Literal["islands"]]
+    ranks: Annotated[list[_Count] | None, pydantic.BeforeValidator(_parse_ranks)]
+    topologies: Annotated[list[_Place], pydantic.BeforeValidator(_listed)]
     plain: _Modes
     fused: _Modes | None = None
     moe: _Modes | None = None
@@ -85,7 +97,12 @@ class _Entry(Options):
 
 class _File(Options):
     format: Literal[1]
-    plans: list[_Entry]
+    plans: list[_Entry] = pydantic.Field(fail_fast=True)
+
+    @pydantic.field_validator("format", mode="before")
+    @classmethod
+    def _read_format(cls, value: Any) -> Any:
+        return FORMAT if value == str(FORMAT) else number(value)
 
 
 @dataclass(frozen=True)
@@ -106,7 +123,7 @@ class Plan:
     def from_values(cls, values: Any, world: int, topology: str, origin: object) -> Self:
         """The first of the file's plans that is for this group."""
         for entry in validated(_File, values, origin).plans:
-            if (entry.ranks == "any" or world in entry.ranks) and topology in entry.topologies:
+            if (entry.ranks is None or world in entry.ranks) and topology in entry.topologies:
                 fused = entry.fused or entry.plain
                 kinds = {"plain": entry.plain, "fused": fused, "moe": entry.moe or fused}
                 rules = {(kind, mode): kinds[kind].rules()[mode] for kind, mode in product(KINDS, MODES)}

@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
-from engine_plugin.cli import _bench_report
+from engine_plugin.cli import _bench, _bench_report
 from engine_plugin.cli._bench import Sweep
-from engine_plugin.cli._cases import Case, Shape
+from engine_plugin.cli._cases import OP_TITLES, Case, Shape
 from engine_plugin.cli._measure import measure
 from engine_plugin.cli._ranks import plan_launch, run_ranks
 from engine_plugin.config import Config
@@ -18,7 +18,10 @@ OURS = {"one_shot_push", "two_shot_push", "one_shot_pull", "two_shot_pull"}
 
 
 def test_every_strategy_and_operation_is_checked(tmp_path):
-    result = tpfuse("bench", *MACHINE, "--hidden=256", "--tokens=3", "--json", tmp_path / "bench.json")
+    offered = ["--modes=both", "--strategies=all"]
+    result = tpfuse(
+        "bench", *MACHINE, "--hidden=256", "--tokens=3", *offered, "--json", tmp_path / "bench.json"
+    )
     assert result.exit_code == 0, result.output
     report = json.loads((tmp_path / "bench.json").read_text())
     rows = report["rows"]
@@ -94,6 +97,29 @@ def test_one_bit_fails_an_exact_check_and_a_lost_rank_a_close_one():
     assert not cases[0].is_right([sum(parts[1:]).bfloat16()], exact=False)
 
 
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("--modes=both", ["graph", "eager"]),
+        ("--modes=Eager,both", ["eager", "graph"]),
+        ("--strategies=all", None),
+        ("--strategies=One_Shot_Push", ["one_shot_push"]),
+        ("--dtypes=BF16,bfloat16,float16,fp32", ["bf16", "fp16", "fp32"]),
+        ("--ops=plain,norm,FP8,fp8-token,fp8-group,moe,gather,scatter,ulysses", list(OP_TITLES)),
+        ("--sizes=64Ki,8MiB,1e6,512,1024", [64 << 10, 8 << 20, 10**6, 512, 1024]),
+        ("--sizes=256, 512", [256, 512]),
+        ("--tokens=1,8,32,128,512", [1, 8, 32, 128, 512]),
+        ("--hidden=64,128,8192", [64, 128, 8192]),
+    ],
+)
+def test_what_the_help_offers_is_taken(monkeypatch, argument, expected):
+    sweeps = []
+    monkeypatch.setattr(_bench, "bench", lambda launch, sweep, **outputs: sweeps.append(sweep))
+    result = tpfuse("bench", "--emulate", argument)
+    assert result.exit_code == 0, result.output
+    assert getattr(sweeps[0], argument[2:].partition("=")[0]) == expected
+
+
 def test_sizes_become_whole_rows():
     sweep = Sweep(ops=["norm"], dtypes=["bf16", "fp32"], modes=["graph"], sizes=["1 mib", "1", "2", "6.4MiB"])
     assert [shape.tokens for shape in sweep.shapes(emulate=False)] == [1, 64, 410, 1, 32, 205]
@@ -104,6 +130,15 @@ def test_sizes_become_whole_rows():
     [
         (["--ops=sum"], "ops.0: Input should be 'plain', 'norm'"),
         (["--tokens=1,x"], "tokens.1: Input should be a valid integer"),
+        (["--tokens=1,024"], "1,024 could be one number or two"),
+        (["--hidden=8,192"], "8,192 could be one number or two"),
+        (["--sizes=262,144"], "262,144 could be one number or two"),
+        (["--sizes=1,5MiB"], "1,5MiB could be one number or two"),
+        (["--sizes=4*1024"], "'4*1024' is not a size"),
+        (["--sizes=1KiB 2KiB"], "'1KiB 2KiB' is not a size"),
+        (["--json", "--gemm"], "expected a path, not --gemm"),
+        (["--config="], "'' is not a path"),
+        (["--nccl-library=/no/such/file"], "does not exist"),
         (["--tokens=,"], "at least 1 item"),
         (["--tokens=1", "--sizes=1KiB"], "not both"),
         (["--ops=fp8-group", "--hidden=2880"], "multiples of 128"),

@@ -39,6 +39,9 @@ def test_a_communicator_can_tell_which_options_were_set():
         ({"fuse": True}, "unknown key 'fuse'; the keys are .*fuse_norm"),
         ({"on_incompatible": "ignore"}, "on_incompatible: .*'error' or 'stock'"),
         ({"timeout_s": 0}, "timeout_s: .*greater than 0"),
+        ({"timeout_s": True}, "timeout_s: expected a number, not True"),
+        ({"compression_min_bytes": "4*1024*1024"}, r"compression_min_bytes: '4\*1024\*1024' is not a size"),
+        ("", "'' is not a path"),
         ([True], "expected true, false, an object or the path of a file"),
         ("ture", "ture: .*No such file"),
     ],
@@ -60,12 +63,21 @@ def test_the_example_configs_turn_the_plugin_on(name):
         (" ", None),
         ("0", None),
         ("1", EngineOptions()),
+        ('{"workspace_bytes": "8Mi"}', EngineOptions(workspace_bytes=8 << 20)),
+        ('{"on_incompatible": "Stock"}', EngineOptions(on_incompatible="stock")),
         (' {"tune": false}', EngineOptions(tune=False)),
     ],
 )
 def test_a_variable_holds_a_switch_or_json(monkeypatch, text, options):
     monkeypatch.setenv("TPFUSE", text)
     assert options_in_variable("TPFUSE") == options
+
+
+def test_options_may_be_json_text_or_a_file_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TPFUSE", "~/options.yaml")
+    (tmp_path / "options.yaml").write_text("tune: no")
+    assert options_in_variable("TPFUSE") == parse_options('{"tune": false}') == EngineOptions(tune=False)
 
 
 def test_a_variable_may_name_the_example_file(monkeypatch):
@@ -75,7 +87,16 @@ def test_a_variable_may_name_the_example_file(monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("{tune: false}", "double quotes"), ('{"tune": 1, "tune": 0}', "twice"), ("2", "No such file")],
+    [
+        ("{tune: false}", "double quotes"),
+        ('{"tune": 1, "tune": 0}', "twice"),
+        ("2", "No such file"),
+        ('{"max_sms": true}', "max_sms: expected a number, not True"),
+        ("[1]", "valid dictionary"),
+        pytest.param('{"a":' * 20_000, "nested deeper than the limit of 32", id="deep objects"),
+        pytest.param("[" * 20_000, "nested deeper than the limit of 32", id="deep lists"),
+        pytest.param("a" * 20_000, r"a\.\.\.a+': File name too long", id="long name"),
+    ],
 )
 def test_a_wrong_variable_is_named(monkeypatch, text, cause):
     monkeypatch.setenv("TPFUSE", text)
