@@ -1,5 +1,6 @@
 """Files: those that users write, those that ship with the package, and the cache folder."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,14 +40,15 @@ def cache_folder(chosen: Path | None) -> Path:
 
 
 def read_yaml(path: str | os.PathLike[str]) -> Any:
-    """Parse a YAML file, or JSON if it is so named. Both parsers see to byte-order marks and line endings."""
+    """Parse a YAML file, or JSON if it is so named."""
     path = expanded_path(path)
     try:
         with path.open("rb") as file:
             content = file.read(LARGEST_FILE_BYTES + 1)
         if len(content) > LARGEST_FILE_BYTES:
             raise ValueError("larger than the limit of 1 MiB")
-        return parse_json(content) if path.suffix.lower() == ".json" else parse_yaml(content)
+        text = content.decode(json.detect_encoding(content))
+        return parse_json(text) if path.suffix.lower() == ".json" else parse_yaml(text)
     except FileNotFoundError as error:
         where = "" if path.is_absolute() else f", looking from the working folder {os.getcwd()}"
         raise ValueError(f"{path}: {error.strerror}{where}") from error

@@ -22,8 +22,7 @@ MOST_VALUES = 150_000
 _JSON_STRUCTURE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{},:]')
 
 
-def parse_json(content: str | bytes) -> Any:
-    text = content if isinstance(content, str) else content.decode(json.detect_encoding(content))
+def parse_json(text: str) -> Any:
     levels = values = 0
     for match in _JSON_STRUCTURE.finditer(text):
         levels += (match[0] in "[{") - (match[0] in "]}")
@@ -32,12 +31,24 @@ def parse_json(content: str | bytes) -> Any:
     return json.loads(text, object_pairs_hook=_json_object)
 
 
-def parse_yaml(content: str | bytes) -> Any:
-    """The limits are checked on the parser's events, before any value is built."""
+def parse_yaml(text: str) -> Any:
+    try:
+        _check_events(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:  # libyaml does not show the line, where a tab is often the cause.
+        index = error.problem_mark.line if error.problem_mark else 0
+        line = "".join(text.splitlines()[index : index + 1])
+        begun = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
+        context = f" ({error.context}{begun})" if error.context else ""
+        raise ValueError(f"line {index + 1}, {shown(line)}: {error.problem}{context}") from None
+
+
+def _check_events(text: str) -> None:
+    """Check the limits before any value is built."""
     values = 0
     opened: list[tuple[str | None, int]] = []  # each unfinished collection's anchor, and the count before it
     sizes: dict[str | None, int] = {}  # by anchor
-    for event in yaml.parse(content, _Loader):
+    for event in yaml.parse(text, _Loader):
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values))
             sizes[event.anchor] = MOST_VALUES  # An alias inside its own anchor has no end.
@@ -48,7 +59,6 @@ def parse_yaml(content: str | bytes) -> Any:
         elif isinstance(event, yaml.NodeEvent):
             values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         _require_within_limits(len(opened), values)
-    return yaml.load(content, _Loader)
 
 
 def _require_within_limits(levels: int, values: int) -> None:
@@ -73,7 +83,7 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class _Loader(SafeLoader):
     """YAML 1.1 reads 010 as 8, 1:30 as 90 and `no` as false. Here only an option's type decides."""
 
-    def __init__(self, stream: str | bytes) -> None:
+    def __init__(self, stream: str) -> None:
         super().__init__(stream)
         self._checked: set[yaml.Node] = set()
 
@@ -85,8 +95,8 @@ class _Loader(SafeLoader):
         super().flatten_mapping(node)
 
     def _key(self, node: yaml.ScalarNode) -> Any:
-        """1024, 0x400 and 1024.0 are one key. A merge key, `<<`, has no value of its own."""
-        return self.construct_object(node) if node.tag in self.yaml_constructors else node.value
+        """1024, 0x400 and 1024.0 are one key."""
+        return self.construct_object(node) if node.tag.endswith((":int", ":float")) else node.value
 
     def _text(self, node: yaml.ScalarNode) -> str:
         return str(self.construct_scalar(node))

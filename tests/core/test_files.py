@@ -91,6 +91,9 @@ def test_json_is_read_too(tmp_path, indent):
         ("tune: true\ntune: false", "tune.* twice"),
         ("- 1", "valid dictionary"),
         ("a: [", "my file.yaml"),
+        ("tune: no\n\tnvtx: yes", r"line 2, '\\tnvtx: yes'"),
+        ("!!set a: 1", "line 1, '!!set a: 1'"),
+        ("tune: !!bool maybe", "tune: .*'maybe'"),
         pytest.param("#" * (1 << 20) + "\n", "larger than the limit of 1 MiB", id="huge"),
     ],
 )
