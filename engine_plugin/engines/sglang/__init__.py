@@ -2,11 +2,14 @@
 
 import os
 
+from engine_plugin.engines.sglang._operator import record_operators_switches
+
 __all__ = ["register"]
 
 
 def register() -> None:
     """The entry point, which SGLang calls in each of its processes."""
+    record_operators_switches()  # when off too: this process may start another engine, with the plugin on
     if not os.environ.get("TPFUSE"):
         return
     try:

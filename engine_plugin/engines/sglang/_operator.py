@@ -1,0 +1,27 @@
+"""Tells the operator's NCCL_NVLS_ENABLE from the "0" that SGLang puts there as it starts."""
+
+import os
+from pathlib import Path
+
+from engine_plugin._operator import NVLS, record_switches
+
+_MARK = "SGLANG_RUN_ID"  # the function that sets that default sets this too
+
+
+def record_operators_switches() -> None:
+    """SGLang's commands and `Engine` load their plugins first, and its other processes inherit the record.
+
+    A program that calls `launch_server` itself loads them too late. There, the variable is the operator's
+    only if this process was started with it.
+    """
+    if _MARK in os.environ and NVLS in os.environ and not _started_with(NVLS):
+        sglangs = os.environ.pop(NVLS)
+        record_switches()
+        os.environ[NVLS] = sglangs
+    else:
+        record_switches()
+
+
+def _started_with(name: str) -> bool:
+    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    return any(entry.startswith(f"{name}=".encode()) for entry in entries)
