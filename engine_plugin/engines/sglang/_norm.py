@@ -74,7 +74,7 @@ def _complete_ffn(plan: Any, owed: Any, residual: Tensor, batch: Any, addition: 
 def _fuse(
     group: Any, source: Tensor | ExpertRows, residual: Tensor | None, addition: Tensor | None, module: Any
 ) -> Fused:
-    communicator, norm = communicator_of(group), _plain_norm(module)
+    communicator, norm = communicator_of(group), plain_norm(module)
     if communicator is None or norm is None or residual is None:
         return None
     if addition is not None:
@@ -102,7 +102,7 @@ def _fuse(
     return result.norm, result.residual
 
 
-def _plain_norm(module: Any) -> _Norm | None:
+def plain_norm(module: Any) -> _Norm | None:
     """None for a subclass, or for a setting, that computes something else than our kernel."""
     if type(module) is GemmaRMSNorm:
         return _Norm(module.weight.data, module.variance_epsilon, 1.0)

@@ -18,20 +18,21 @@ _UNSUPPORTED = {
     "cuda_graph_persistence": "a saved graph would point into an earlier workspace",
 }
 
-LOADER_SEAMS = ("sglang.srt.plugins.hook_registry:HookRegistry.apply_hooks",)
+_LOAD_MODEL = "sglang.srt.model_executor.model_runner:ModelRunner.load_model(self)"
+
+LOADER_SEAMS = ("sglang.srt.plugins.hook_registry:HookRegistry.apply_hooks()",)
 START_SEAMS = (
     "sglang.srt.distributed.bootstrap:init_parallel_runtime",
-    *members("sglang.srt.server_args:ServerArgs.", "check_server_args", *_UNSUPPORTED),
+    *members("sglang.srt.server_args:ServerArgs.", "check_server_args(self)", *_UNSUPPORTED),
 )
 SCHEDULER_SEAMS = members(
     f"{SCHEDULER_MODULE}:Scheduler.",
-    "_emits_output_at_grammar_barrier",
-    "get_init_info",
-    "get_internal_state",
-    "on_idle",
-    "process_batch_result",
-    "run_batch",
-    "run_event_loop",
+    "_emits_output_at_grammar_barrier(self)",
+    "get_init_info(self)",
+    "on_idle(self)",
+    "process_batch_result(self, batch, *args)",
+    "run_batch(self, batch, *args)",
+    "run_event_loop(self)",
 )
 SEAMS = (
     *LOADER_SEAMS,
@@ -46,37 +47,66 @@ SEAMS = (
         "enable_two_batch_overlap",
         "rl_on_policy_target",
         "training_free_loop",
+        "watchdog_timeout",
     ),
     *members(
         "sglang.srt.distributed.parallel_state:GroupCoordinator.",
-        "_all_reduce_out_place",
-        "_can_use_flashinfer_allreduce",
-        "_flashinfer_allreduce",
-        "all_reduce",
-        "destroy",
-        "get_available_pynccl_comm",
-        "graph_capture",
+        "_all_reduce_out_place(self, input_, outplace_all_reduce_method, ...)",
+        "_can_use_flashinfer_allreduce(self, input_, ...)",
+        "_flashinfer_allreduce(self, input_, ...)",
+        "all_reduce(self, input_)",
+        "destroy(self)",
+        "get_available_pynccl_comm(self, ...)",
+        "graph_capture(self, stream=, ...)",
     ),
     *members(
         "sglang.srt.runtime_context:",
-        "get_exec",
-        "get_model",
-        "get_observability",
-        "get_parallel",
-        "get_schedule",
+        "get_device(...)",
+        "get_exec(...)",
+        "get_model(...)",
+        "get_observability(...)",
+        "get_parallel(...)",
+        "get_schedule(...)",
     ),
     "sglang.srt.environ:envs.SGLANG_SCHEDULER_SKIP_ALL_GATHER",
-    "sglang.srt.layers.dp_attention:require_mlp_tp_gather",
+    "sglang.srt.layers.dp_attention:require_mlp_tp_gather(...)",
     "sglang.srt.managers.schedule_batch:ScheduleBatch.forward_iter",
+    "sglang.srt.managers.scheduler_components.internal_state:"
+    "SchedulerInternalStateController.get_internal_state(self, recv_req)",
 )
 FUSION_SEAMS = (
     *members(
-        f"{_BOUNDARY}.construction:", "attn_input_fusions", "ffn_input_fusions", "StagePlan.variant_for"
+        f"{_BOUNDARY}.construction:",
+        "attn_input_fusions(plan, *args)",
+        "ffn_input_fusions(plan)",
+        "StagePlan.variant_for(self, forward_batch, ...)",
     ),
-    *members(f"{_BOUNDARY}.contracts:", "BatchVariant.ORDINARY", "ExitFacts.single_sum", "FfnInputFusion"),
-    *members(f"{_BOUNDARY}.layout:", "_sum_group", "SumGroup.ATTN_TP", "SumGroup.MOE_OUTPUT", "SumGroup.TP"),
-    *members(f"{_BOUNDARY}.output:", "DeferredFinalize.complete", "UnreducedOutput.complete_sum"),
-    *members(f"{_BOUNDARY}.stage:StageBoundary.", "exit", "finish"),
+    *members(
+        f"{_BOUNDARY}.contracts:",
+        "BatchVariant.ORDINARY",
+        "ExitFacts.single_sum",
+        "FfnInputFusion(completes=, run=, ...)",
+    ),
+    # SGLang calls our candidates as it calls these two of its own.
+    *members(
+        f"{_BOUNDARY}.fusions.allreduce:",
+        "fused_attn_input(plan, owed, residual, forward_batch, post_residual_addition, "
+        "fuses_quant=, keep_bf16=)",
+        "fused_ffn_input(plan, hidden_states, residual, forward_batch, use_attn_tp_group=)",
+    ),
+    *members(
+        f"{_BOUNDARY}.layout:",
+        "_sum_group(group, ...)",
+        "SumGroup.ATTN_TP",
+        "SumGroup.MOE_OUTPUT",
+        "SumGroup.TP",
+    ),
+    *members(f"{_BOUNDARY}.output:", "DeferredFinalize.complete(self)", "UnreducedOutput.complete_sum"),
+    *members(
+        f"{_BOUNDARY}.stage:StageBoundary.",
+        "exit(self, forward_batch, update_context=, ...)",
+        "finish(self, hidden_states, forward_batch, update_context=)",
+    ),
     *members(
         f"{_BOUNDARY}.fusions.moe_finalize:MoeDeferredFinalize.",
         "expert_weights",
@@ -86,15 +116,41 @@ FUSION_SEAMS = (
     ),
     *members("sglang.srt.layers.layernorm:", "GemmaRMSNorm", "RMSNorm"),
     "sglang.srt.layers.moe.moe_runner.runner:MoeRunner.run",
-    "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe:moe_combine_topk",
-    "sglang.srt.layers.moe.token_dispatcher.standard:StandardCombineInput",
-    "sglang.srt.model_executor.model_runner:ModelRunner.load_model",
+    "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe:moe_combine_topk(intermediate_cache3=, "
+    "out_hidden_states=, routed_scaling_factor=, no_combine=, use_fused_moe_sum_all_reduce=, out_slice=, "
+    "_use_intermediate=)",
+    "sglang.srt.layers.moe.token_dispatcher.standard:StandardCombineInput(hidden_states=, ...)",
+    _LOAD_MODEL,
+)
+# Without one of these there is no report of what is fused, and all else works.
+COUNTING_SEAMS = (
+    f"{_BOUNDARY}.construction:StagePlan.variant_for(self, forward_batch, ...)",
+    f"{_BOUNDARY}.contracts:BatchVariant.ORDINARY",
+    f"{_BOUNDARY}.layout:_sum_group(group, ...)",
+    f"{_BOUNDARY}.output:UnreducedOutput.group",
+    *members(
+        f"{_BOUNDARY}.residual.stream:", "Contribution.owed", "DeclaredSum.group", "ResidualStream.pending"
+    ),
+    f"{_BOUNDARY}.stage:StageBoundary.prepare(self, hidden_states, forward_batch, cache=)",
+    "sglang.srt.layers.vocab_parallel_embedding:VocabParallelEmbedding",
+    *members(
+        "sglang.srt.model_executor.forward_batch_info:",
+        "ForwardBatch",
+        "ForwardMode.is_decode(self, ...)",
+        "ForwardMode.is_idle(self, ...)",
+        "ForwardMode.is_target_verify(self, ...)",
+    ),
+    "sglang.srt.model_executor.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner._run_forward",
+    "sglang.srt.runtime_context:get_lora(...)",
+    _LOAD_MODEL,
 )
 
 
 def check_seams(*, fusion: bool = True) -> list[str]:
-    """One line for each name that the installed SGLang lacks. This imports SGLang, but starts no engine."""
-    return missing_seams([SCHEDULER_MODULE]) or missing_seams((*SEAMS, *(FUSION_SEAMS if fusion else ())))
+    """One line for each name that SGLang lacks or has changed. This imports SGLang, but starts no engine."""
+    # If that module cannot be imported, one line gives the cause.
+    failed_import = missing_seams([f"{SCHEDULER_MODULE}:Scheduler"])
+    return failed_import or missing_seams((*SEAMS, *(FUSION_SEAMS if fusion else ())))
 
 
 def give_way(options: EngineOptions, problems: list[str]) -> None:

@@ -2,21 +2,25 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.environ import envs
 from sglang.srt.layers.dp_attention import require_mlp_tp_gather
-from sglang.srt.runtime_context import get_exec, get_model, get_parallel
+from sglang.srt.runtime_context import get_device, get_exec, get_model, get_parallel
 
 from engine_plugin.communicator import Communicator
-from engine_plugin.engines._hooks import around
+from engine_plugin.engines._hooks import around, missing_seams
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines._reach import require_reached
-from engine_plugin.engines._steps import Deadline, Steps
+from engine_plugin.engines._steps import Deadline, Steps, serving_timeout_s
 from engine_plugin.engines._watchdog import Watchdog
 from engine_plugin.engines.sglang._group import hook_group
+from engine_plugin.engines.sglang._seams import COUNTING_SEAMS
 from engine_plugin.engines.sglang._state import KEY, logger
 from engine_plugin.engines.sglang._steps import StepGuard
+
+if TYPE_CHECKING:
+    from engine_plugin.engines.sglang._counting import FusionCounter
 
 SPARED_STEPS = 2  # a prefill and a decode
 
@@ -60,7 +64,8 @@ class Worker:
                 logger.info("tpfuse: nothing to do at tensor-parallel size 1")
             return
         communicators = list(self._communicators.values())
-        self._deadline = Deadline(communicators, options.timeout_s, SPARED_STEPS)
+        timeout_s = serving_timeout_s(options, get_device().watchdog_timeout)
+        self._deadline = Deadline(communicators, timeout_s, SPARED_STEPS)
         self._watchdog = Watchdog(communicators, logger)
         self._cleanups.callback(self._watchdog.stop)
         if options.fuse_norm:
@@ -71,6 +76,7 @@ class Worker:
             from engine_plugin.engines.sglang import _moe
 
             _moe.install(options.deterministic)
+        self._counter = _fusion_counter(communicators, options)
         for group, communicator in self._communicators.items():
             if group.rank_in_group == 0:
                 logger.info("%s, for %s", communicator.describe(), group.unique_name)
@@ -102,17 +108,32 @@ class Worker:
         steps.call_the_roll()
         for communicator in self._communicators.values():
             communicator.check()
+        if self._counter is not None:
+            self._counter.start_serving()
         StepGuard(scheduler, steps, self._deadline, self._stats)
         # SGLang's table of request handlers already holds the scheduler's own method of this name.
         around(scheduler.internal_state, "get_internal_state", self._add_stats)
 
     def _stats(self) -> dict[str, dict[str, Any]]:
-        return {each.name.partition(":")[0]: each.stats() for each in self._communicators.values()}
+        stats = {each.name.partition(":")[0]: each.stats() for each in self._communicators.values()}
+        if self._counter is not None and self._counter.report is not None:
+            stats["tp"] = stats["tp"] | {"fusion": self._counter.report.to_dict()}
+        return stats
 
     def _add_stats(self, original: Callable[[Any], Any], request: Any) -> Any:
         answer = original(request)
         answer.internal_state[KEY] = self._stats()
         return answer
+
+
+def _fusion_counter(communicators: list[Communicator], options: EngineOptions) -> "FusionCounter | None":
+    """An SGLang that we can serve is not refused for the sake of a report."""
+    if problems := missing_seams(COUNTING_SEAMS):
+        logger.warning("tpfuse cannot count the fused allreduces: %s", "; ".join(problems))
+        return None
+    from engine_plugin.engines.sglang._counting import FusionCounter
+
+    return FusionCounter(communicators, options.fuse_norm)
 
 
 def _all_ranks_take_every_step() -> bool:

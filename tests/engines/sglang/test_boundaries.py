@@ -33,7 +33,8 @@ class Stack:
         self.start = start
         self.group, self.generator = group, torch.Generator().manual_seed(0)
         self.norm = norm.to(group.device, DTYPE)
-        norm.weight.data = self.draw(HIDDEN)
+        self.hidden = len(norm.weight)
+        norm.weight.data = self.draw(self.hidden)
         options = {"fusions": provider}
         with layer_stack():
             (self.attention, self.ffn), (self.next_attention, _) = (
@@ -53,8 +54,8 @@ class Stack:
         return self.next_attention.prepare(self.ffn.exit(self.batch).finish(ffn), self.batch)
 
     def shares(self):
-        attention, ffn = self.draw(2, 2, TOKENS, HIDDEN)[:, self.group.rank_in_group]
-        return self.draw(TOKENS, HIDDEN), attention, ffn
+        attention, ffn = self.draw(2, 2, TOKENS, self.hidden)[:, self.group.rank_in_group]
+        return self.draw(TOKENS, self.hidden), attention, ffn
 
     def calls_since(self, before):
         after = self.group.tpfuse.stats()["operations"]
@@ -114,6 +115,17 @@ class Provider(Deferring):
         return (FfnInputFusion(completes=SumGroup.ATTN_TP, run=fuse),)
 
 
+class OwnKernel(Deferring):
+    """A provider whose sum passes through none of SGLang's groups, as FlashInfer's does."""
+
+    def attn_input_fusions(self, plan):
+        def fuse(owed, residual, batch, addition):
+            torch.distributed.all_reduce(owed.partial, group=owed.group.device_group)
+            return plan.norm(owed.partial, residual)
+
+        return (fuse,)
+
+
 def trtllm_handoff(stack):
     """What the `flashinfer_trtllm` runner returns: rows in the experts' order, and -1 for another rank's."""
     from sglang.srt.layers.layer_boundary.fusions.moe_finalize import MoeDeferredFinalize
@@ -159,6 +171,30 @@ def _compile(stack):
     return calls
 
 
+def _report(stack):
+    """Of SGLang's warm-up: an idle pass, a prefill with one more sum, then a decode, whose count stays."""
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
+
+    from engine_plugin.engines.sglang._counting import FusionCounter
+
+    def forward(batch):
+        if batch.forward_mode is ForwardMode.EXTEND:
+            stack.group.all_reduce(stack.draw(HIDDEN))
+        if batch.forward_mode is not ForwardMode.IDLE:
+            stack.forward(*stack.shares())
+
+    counter, reports = FusionCounter([stack.group.tpfuse], fuse_norm=True), []
+    before = dict(vars(stack.group.tpfuse)), type(stack.ffn).prepare
+    for mode in ("IDLE", "EXTEND", "DECODE", "EXTEND"):
+        batch = ForwardBatch.__new__(ForwardBatch)
+        batch.forward_mode = ForwardMode[mode]
+        counter._forward(forward, batch)
+        reports.append(counter.report and counter.report.total)
+    assert reports == [None, 3, 2, 2]
+    assert (vars(stack.group.tpfuse), type(stack.ffn).prepare) == before
+    return counter.report.lines()
+
+
 def _cross_boundaries(group):
     from sglang.srt.layers.layernorm import GemmaRMSNorm, RMSNorm
 
@@ -184,6 +220,13 @@ def _cross_boundaries(group):
         "graph": _replay(plain),
         "moe graph": _replay(Stack(group, RMSNorm(HIDDEN), Deferring()), trtllm_handoff),
         "compiled": _compile(plain),
+        "reports": {
+            "plain": _report(plain),
+            "subclass": _report(Stack(group, Doubling(HIDDEN))),
+            "provider": _report(Stack(group, RMSNorm(HIDDEN), Provider())),
+            "own kernel": _report(Stack(group, RMSNorm(HIDDEN), OwnKernel())),
+            "odd rows": _report(Stack(group, RMSNorm(HIDDEN - 1))),
+        },
         "misuse": _misuse_rows(group),
     }
 
@@ -227,6 +270,22 @@ def test_a_models_own_provider_goes_first_and_we_take_what_it_declines(calls):
 
 def test_an_moe_handoff_is_fused_in_a_graph(calls):
     assert calls["moe graph"] == {"all_reduce_norm": 1, "moe_finalize_norm": 1}
+
+
+@pytest.mark.parametrize(
+    ("case", "fused", "reason"),
+    [
+        ("plain", 2, None),
+        ("subclass", 0, "2 not fused: the model's Doubling is not a plain RMSNorm"),
+        ("provider", 1, "1 not fused: SGLang completes the sum in a fused kernel of its own"),
+        ("own kernel", 1, "1 not fused: SGLang completes the sum in a fused kernel of its own"),
+        ("odd rows", 0, "2 not fused: no fused kernel can serve the call (a row is not a multiple of"),
+    ],
+)
+def test_the_report_counts_the_sums_that_we_never_see_too(calls, case, fused, reason):
+    total, *reasons = calls["reports"][case]
+    assert total == f"tpfuse: {fused} of 2 allreduces are fused"
+    assert [line.startswith(f"tpfuse: {reason}") for line in reasons] == [True] * bool(reason)
 
 
 def test_unsummed_rows_refuse_what_they_cannot_stand_for(calls):

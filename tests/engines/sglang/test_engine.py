@@ -2,11 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from engine_plugin.engines._fusion_report import FusionReport
 from tests.engines.sglang import harness
 from tests.engines.vllm.harness import NEW_TOKENS, SMALL, random_model
 
@@ -69,6 +71,15 @@ def assert_each_step_made(run, group="tp", replica=0, **calls):
         assert run.operations(group, replica) == {name: count * steps for name, count in calls.items()}
 
 
+def assert_reported(run, fused, **unfused):
+    """In the statistics, and once in the log. Each keyword is a word that only one reason has."""
+    report = FusionReport.from_dict(run.stats[0]["tp"]["fusion"])
+    counts = {word: count for reason, count in report.unfused.items() for word in unfused if word in reason}
+    assert (report.fused, counts, len(report.unfused)) == (fused, unfused, len(unfused)), report
+    assert re.findall(r"tpfuse: \d+ (?:of \d+ allreduces|not fused).*", run.log) == report.lines()
+
+
+ENDS = {"embedding": 1, "last": 1}
 # The plain calls are the embedding's, the last layer's, and the roll call.
 DENSE_STEP = {"all_reduce": 3, "all_reduce_norm": 2 * LAYERS - 1}
 MOE_STEP = {"all_reduce": 3, "all_reduce_norm": LAYERS, "moe_finalize_norm": LAYERS - 1}
@@ -78,6 +89,8 @@ def test_dense_model(launcher, llama, tmp_path):
     run = launcher.generate(llama, tmp_path)
     assert_matches_the_unsharded_model(run, llama)
     assert_each_step_made(run, **DENSE_STEP)
+    assert_reported(run, 2 * LAYERS - 1, **ENDS)
+    assert f"tpfuse: {2 * LAYERS - 1} of {2 * LAYERS + 1} allreduces are fused" in run.log
     assert len(re.findall(r"tpfuse \S+: 2 ranks.*for tp:0", run.log)) == 1
     assert "is tested with" not in run.log
 
@@ -87,6 +100,7 @@ def test_moe_model(launcher, qwen3_moe, tmp_path, ep_size):
     run = launcher.generate(qwen3_moe, tmp_path, ep_size=ep_size)
     assert_matches_the_unsharded_model(run, qwen3_moe)
     assert_each_step_made(run, **MOE_STEP)
+    assert_reported(run, 2 * LAYERS - 1, **ENDS)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +115,7 @@ def test_the_other_models_that_hand_over_their_rows(launcher, tmp_path, model_ty
     # MiniMax also sums the squares of its queries and keys over the ranks.
     plain = MOE_STEP["all_reduce"] + LAYERS * (model_type == "minimax_m2")
     assert_each_step_made(run, **MOE_STEP | {"all_reduce": plain})
+    assert_reported(run, 2 * LAYERS - 1, **ENDS, **{"outside": LAYERS} if model_type == "minimax_m2" else {})
 
 
 @pytest.mark.parametrize(
@@ -112,6 +127,10 @@ def test_each_fusion_can_be_turned_off(launcher, qwen3_moe, tmp_path, option, st
     run = launcher.generate(qwen3_moe, tmp_path, env=harness.switch(**{option: False}))
     assert_matches_the_unsharded_model(run, qwen3_moe)
     assert_each_step_made(run, **step)
+    inner = 2 * LAYERS - 1
+    assert_reported(
+        run, **ENDS, **{"fused": 0, "fuse_norm": inner} if option == "fuse_norm" else {"fused": inner}
+    )
 
 
 def test_looped_layers_get_sums_and_not_rows(launcher, qwen3_moe, tmp_path):
@@ -122,14 +141,55 @@ def test_looped_layers_get_sums_and_not_rows(launcher, qwen3_moe, tmp_path):
     assert run.operations().keys() == {"all_reduce", "all_reduce_norm"}
 
 
+def _compile_the_model():
+    """As `--enable-torch-compile` does to the decode passes on a GPU, but to all, the first included."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from engine_plugin.engines._hooks import around
+
+    def backend(graph, inputs):
+        with Path("graphs").open("a") as file:
+            print(graph.code, file=file)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def compile_forward(original, runner, *args, **kwargs):
+        original(runner, *args, **kwargs)
+        for module in runner.model.modules():
+            if type(module).__name__ == "LlamaAttention":  # on a CPU it loops over the requests
+                module.forward = torch.compiler.disable(module.forward)
+        compiled = torch.compile(torch.no_grad()(runner.model.forward), backend=backend)
+        runner.model.forward = torch.compiler.set_stance("default")(compiled)
+
+    around(ModelRunner, "init_cuda_graphs", compile_forward)
+
+
+@harness.cpu_only
+def test_a_compiled_model_has_the_same_fusions_and_the_same_report(launcher, llama, tmp_path):
+    run = launcher.generate(llama, tmp_path, first=_compile_the_model)
+    assert_matches_the_unsharded_model(run, llama)
+    assert_each_step_made(run, **DENSE_STEP)
+    assert_reported(run, 2 * LAYERS - 1, **ENDS)
+    assert "all_reduce_norm" in (tmp_path / "graphs").read_text()
+
+
 def test_dp_attention_with_attention_subgroups(launcher, qwen3_moe, tmp_path):
     run = launcher.generate(qwen3_moe, tmp_path, tp_size=4, attn_dp_size=2, then=_leave_one_replica_idle)
     assert_matches_the_unsharded_model(run, qwen3_moe)
     assert run.extra == qwen3_moe.tokens[:1]
+    report = run.stats[0]["tp"]["fusion"]
+    assert (report["fused"], run.log.count("allreduces are fused")) == (0, 1)
+    assert any("--attn-dp-size" in reason for reason in report["unfused"])
     for replica in range(2):
         for group in ("tp", "attention_tp"):
             assert run.operations(group, replica)["all_reduce"] >= NEW_TOKENS
             assert run.stats[replica][group]["strategies"]["backend"]["calls"] == 0
+
+
+def test_experts_that_are_split_in_two_ways(launcher, qwen3_moe, tmp_path):
+    run = launcher.generate(qwen3_moe, tmp_path, tp_size=4, ep_size=2)
+    assert_matches_the_unsharded_model(run, qwen3_moe)
+    assert_each_step_made(run, all_reduce=2 + LAYERS, all_reduce_norm=LAYERS)
+    assert_reported(run, LAYERS, **ENDS, **{"--ep-size": LAYERS - 1})
 
 
 def _leave_one_replica_idle(engine, prompts):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.engines.sglang import harness
-from tests.engines.vllm.harness import EngineFailed, wait_for_a_peer_to_give_up
+from tests.engines.vllm.harness import EngineFailed, wait_for_a_peer_to_give_up, wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -81,3 +81,29 @@ def test_a_rank_that_never_comes_ends_the_engine(launcher, llama, tmp_path):
     (tmp_path / "late").write_text(f"1 {TIMEOUT_S + 2}")  # in the first step, which must be forgiven
     fail(launcher, llama, tmp_path, 0, 10 * harness.DEADLINE_S)
     assert "stopping this worker" in harness.read_log(tmp_path)
+
+
+def _be_late_under_sglangs_watchdog():
+    """That watchdog starts only after the first prompts, which may compile for longer than it allows here."""
+    from sglang.srt.utils.watchdog import WatchdogRaw
+
+    from engine_plugin.engines._hooks import around
+
+    def watch(original, watchdog):
+        wait_until(Path("before.json").exists, "the first prompts", harness.DEADLINE_S)
+        original(watchdog)
+
+    around(WatchdogRaw, "_watchdog_thread", watch)
+    _be_late_on_request()
+
+
+@harness.cpu_only
+def test_without_a_timeout_of_ours_we_name_the_rank_before_sglangs_watchdog_fires(launcher, llama, tmp_path):
+    env = harness.switch() | {"LATE": f"0 {10 * harness.DEADLINE_S}"}
+    first = _be_late_under_sglangs_watchdog
+    with pytest.raises(EngineFailed):
+        launcher.generate(llama, tmp_path, env=env, first=first, then=_ask_for_one_token, watchdog_timeout=6)
+    assert (
+        "rank 1 waited 3 s for rank 0"
+        in harness.read_log(tmp_path).partition("Scheduler watchdog timeout")[0]
+    )

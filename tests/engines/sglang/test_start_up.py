@@ -1,5 +1,6 @@
 """Off, wrong options, and an SGLang that differs from the tested one."""
 
+import re
 import sys
 
 import pytest
@@ -63,6 +64,36 @@ def test_stock_serves_without_us_and_an_untested_version_gets_one_warning(launch
     assert "permuted_indices is missing" in run.log
     assert "Running without tpfuse" in run.log
     assert run.log.count("is tested with SGLang 1.0.1, not with 1.0.2") == 1
+
+
+def _add_a_parameter():
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+
+    stock = GroupCoordinator.all_reduce
+    GroupCoordinator.all_reduce = lambda self, input_, op=None: stock(self, input_)
+
+
+def test_a_changed_signature_is_treated_as_a_moved_seam(launcher, llama, tmp_path):
+    message = "GroupCoordinator.all_reduce takes (self, input_, op), not (self, input_)"
+    with pytest.raises(EngineFailed, match=re.escape(message)):
+        launcher.on_ranks(llama, tmp_path, _is_ours, first=_add_a_parameter)
+    env = harness.switch(on_incompatible="stock")
+    assert launcher.on_ranks(llama, tmp_path, _is_ours, first=_add_a_parameter, env=env) == [False, False]
+    assert f"{message}. Running without tpfuse" in harness.read_log(tmp_path)
+
+
+def _move_what_only_the_report_needs():
+    from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+
+    del PrefillCudaGraphRunner._run_forward
+
+
+def test_the_report_is_given_up_before_the_plugin_is(launcher, llama, tmp_path):
+    assert launcher.on_ranks(llama, tmp_path, _is_ours, first=_move_what_only_the_report_needs) == [
+        True,
+        True,
+    ]
+    assert "cannot count the fused allreduces" in harness.read_log(tmp_path)
 
 
 def test_ray_is_refused_since_its_workers_would_run_without_us(launcher, llama, tmp_path):

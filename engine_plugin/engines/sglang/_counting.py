@@ -1,0 +1,165 @@
+"""Counts the allreduces of one forward pass, and finds out why those that are not fused are not.
+
+The pass is one that SGLang makes anyway: the first decode of its warm-up, which the graphs then record, or
+else the first pass of all. It runs uncompiled, so no compile cache can hide a call. The hooks that watch it
+are taken off when it ends.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from sglang.srt.distributed.parallel_state import GroupCoordinator
+from sglang.srt.layers.layer_boundary.layout import _sum_group
+from sglang.srt.layers.layer_boundary.output import UnreducedOutput
+from sglang.srt.layers.layer_boundary.residual.stream import DeclaredSum
+from sglang.srt.layers.layer_boundary.stage import StageBoundary
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+from sglang.srt.runtime_context import get_parallel
+
+from engine_plugin.communicator import Communicator
+from engine_plugin.engines._fusion_report import FusionReport
+from engine_plugin.engines._hooks import around
+from engine_plugin.engines.sglang import _reasons
+from engine_plugin.engines.sglang._state import logger
+
+# This fallback depends on the batch's size, and not on the place in the model.
+_BY_SIZE = "the plan prefers the backend"
+
+
+class FusionCounter:
+    """Watches the target model. A speculative draft model is not counted."""
+
+    def __init__(self, communicators: Sequence[Communicator], fuse_norm: bool) -> None:
+        self.report: FusionReport | None = None
+        self._communicators = communicators
+        self._fuse_norm = fuse_norm
+        self._is_counting = self._is_final = self._is_serving = False
+        around(ModelRunner, "load_model", self._load_model)
+        # This runner captures the layers without the model's own `forward`, which it calls at each replay.
+        around(PrefillCudaGraphRunner, "_run_forward", self._capture_prefill)
+
+    def start_serving(self) -> None:
+        self._is_serving = True
+        if self.report is not None:
+            self._announce(self.report)
+
+    def _load_model(self, original: Callable[[Any], Any], runner: Any) -> Any:
+        outcome = original(runner)
+        if not runner.is_draft_worker:
+            around(runner.model, "forward", self._forward)
+        return outcome
+
+    def _capture_prefill(self, original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+        if runner.model_runner.is_draft_worker:
+            return original(runner, *args, **kwargs)
+        return self._forward(original, runner, *args, **kwargs)
+
+    def _forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not (self._is_final or self._is_counting):
+            for batch in (*args, *kwargs.values()):
+                if isinstance(batch, ForwardBatch) and not batch.forward_mode.is_idle():
+                    decodes = batch.forward_mode.is_decode() or batch.forward_mode.is_target_verify()
+                    if decodes or self.report is None:
+                        return self._count(decodes, original, args, kwargs)
+        return original(*args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _count(self, decodes: bool, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        watch = _Watch(self._fuse_norm)
+        self._is_counting = True
+        try:
+            with watch.hooked(self._communicators):
+                output = forward(*args, **kwargs)
+        finally:
+            self._is_counting = False
+        self.report, self._is_final = FusionReport.of(watch.reasons), decodes
+        if self._is_serving:
+            self._announce(self.report)
+        return output
+
+    def _announce(self, report: FusionReport) -> None:
+        self._is_final = True
+        if get_parallel().tp_group.rank_in_group == 0:
+            for line in report.lines():
+                logger.info("%s", line)
+
+
+class _Watch:
+    """`reasons` gets one entry for each allreduce, which is None if it is fused."""
+
+    def __init__(self, fuse_norm: bool) -> None:
+        self.reasons: list[str | None] = []
+        self._fuse_norm = fuse_norm
+        self._entering: tuple[Any, Any] | None = None  # a stage's plan and the batch, while its input is made
+
+    @contextmanager
+    def hooked(self, communicators: Sequence[Communicator]) -> Iterator[None]:
+        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+            (StageBoundary, "prepare", self._prepare),
+            (GroupCoordinator, "all_reduce", self._stock_sum),  # our groups have their own attribute
+        ]
+        for communicator in communicators:
+            fused = functools.partial(self._fused_sum, communicator)
+            for method in ("all_reduce", "moe_finalize"):
+                hooks += [(communicator, method, self._plain_sum), (communicator, f"{method}_norm", fused)]
+        with ExitStack() as undo:
+            for owner, name, hook in hooks:
+                if name in vars(owner):
+                    undo.callback(setattr, owner, name, vars(owner)[name])
+                else:
+                    undo.callback(delattr, owner, name)
+                around(owner, name, hook)
+            yield
+
+    def _prepare(
+        self, original: Callable[..., Any], boundary: Any, hidden_states: Any, forward_batch: Any, **call: Any
+    ) -> Any:
+        is_owed, seen = _owes_a_sum(forward_batch), len(self.reasons)
+        self._entering = (boundary.plan, forward_batch)
+        output = original(boundary, hidden_states, forward_batch, **call)
+        self._entering = None
+        if is_owed and len(self.reasons) == seen:
+            self.reasons.append(_reasons.OWN_KERNEL)
+        return output
+
+    def _stock_sum(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
+        if group.world_size > 1:
+            self.reasons.append(_reasons.for_stock_group(group))
+        return original(group, *args, **kwargs)
+
+    def _plain_sum(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            if self._entering is None:
+                reason = _reasons.for_caller()
+            else:
+                reason = _reasons.for_input(*self._entering, fuse_norm=self._fuse_norm)
+        except AttributeError as error:  # start-up cannot check the attributes of SGLang's objects
+            reason = f"tpfuse cannot tell why in this version of SGLang ({error})"
+        self.reasons.append(reason)
+        return original(*args, **kwargs)
+
+    def _fused_sum(
+        self, communicator: Communicator, original: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        before = Counter(communicator.stats()["fallbacks"])
+        result = original(*args, **kwargs)
+        fallbacks = (Counter(communicator.stats()["fallbacks"]) - before).keys() - {_BY_SIZE}
+        self.reasons.append(_reasons.for_fallbacks(sorted(fallbacks)) if fallbacks else None)
+        return result
+
+
+def _owes_a_sum(batch: Any) -> bool:
+    """Whether the last stage left a sum over several ranks, on the same tokens, to the next."""
+    pending = batch.residual_stream and batch.residual_stream.pending
+    owed = pending.owed if pending else None
+    if isinstance(owed, DeclaredSum):
+        return bool(_sum_group(owed.group).world_size > 1)
+    if isinstance(owed, UnreducedOutput):
+        return owed.group is not None and owed.group.world_size > 1
+    return owed is not None

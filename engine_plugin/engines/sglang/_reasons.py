@@ -1,0 +1,79 @@
+"""Why an allreduce in SGLang is not fused, and what the user can do about it."""
+
+import inspect
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from sglang.srt.layers import dp_attention, layer_boundary
+from sglang.srt.layers.layer_boundary.contracts import BatchVariant
+from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
+
+from engine_plugin.engines.sglang._state import communicator_of
+
+_FIXED = "no setting changes that"
+OWN_KERNEL = "SGLang completes the sum in a fused kernel of its own, or as a reduce-scatter; nothing to do"
+_EMBEDDING = f"SGLang sums the embedding before the first layer; {_FIXED}"
+_LAST = f"SGLang sums the last layer's output before it leaves the layers; {_FIXED}"
+_DP_ATTENTION = (
+    "DP attention moves tokens between its replicas here; leave out --attn-dp-size to fuse the layers"
+)
+
+
+def for_input(plan: Any, batch: Any, fuse_norm: bool) -> str:
+    """For a plain sum that a stage's boundary makes on the way to that stage's norm."""
+    if get_exec().deterministic.rl_on_policy_target is not None:
+        return "--rl-on-policy-target keeps the trainer's order of operations; leave it out to fuse"
+    if not fuse_norm:
+        return '"fuse_norm" is false; set it to true'
+    from engine_plugin.engines.sglang._norm import plain_norm  # its patch points exist only with `fuse_norm`
+
+    if plain_norm(plan.norm) is None:
+        return f"the model's {type(plan.norm).__name__} is not a plain RMSNorm; {_FIXED}"
+    if get_parallel().attn_dp_enabled:
+        return _DP_ATTENTION
+    if (variant := plan.variant_for(batch)) is not BatchVariant.ORDINARY:
+        mode = variant.name.lower().replace("_", " ")
+        return f"the ranks hold different tokens ({mode}); turn that mode off to fuse"
+    return f"the model has a sum or a residual update of its own here; {_FIXED}"
+
+
+def for_caller() -> str:
+    """For any other plain sum, from the calls that lead here from the nearest module of the model."""
+    in_boundary = is_last = moves_tokens = False
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, torch.nn.Module):
+            break
+        home = frame.f_globals.get("__name__", "")
+        moves_tokens |= home == dp_attention.__name__
+        if home.startswith(layer_boundary.__name__):
+            plan, in_boundary = getattr(owner, "plan", None), True
+            is_last |= frame.f_code.co_name in ("final_norm", "read_output", "to_pp")
+            is_last |= plan is not None and plan.terminal
+    if isinstance(owner, VocabParallelEmbedding):
+        return _EMBEDDING
+    if is_last:
+        return _LAST
+    if get_parallel().attn_dp_enabled and (in_boundary or moves_tokens):
+        return _DP_ATTENTION
+    if not in_boundary:
+        return f"the model's {type(owner).__name__} sums outside SGLang's layer boundaries; {_FIXED}"
+    if get_lora().enable_lora:
+        return "with LoRA, SGLang sums the FFN's output before the next layer; merge the adapter to fuse"
+    if get_parallel().moe_ep_size > 1 and get_parallel().moe_tp_size > 1:
+        return "the experts are split in two ways; set --ep-size to 1 or to --tp to fuse"
+    return f"SGLang sums this stage's output before the next stage; {_FIXED}"
+
+
+def for_stock_group(group: Any) -> str:
+    if communicator_of(group) is not None:
+        return OWN_KERNEL
+    name = group.unique_name.partition(":")[0]
+    return f"the sum is over SGLang's {name} group, which tpfuse does not serve; make that as wide as --tp"
+
+
+def for_fallbacks(fallbacks: Sequence[str]) -> str:
+    return f"no fused kernel can serve the call ({', '.join(fallbacks)}); `tpfuse doctor` checks the machine"
