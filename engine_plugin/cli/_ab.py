@@ -11,7 +11,7 @@ from pathlib import Path
 from engine_plugin.cli import _ab_report
 from engine_plugin.cli._ab_engine import Arm, Engine, Experiment, measure_arm
 from engine_plugin.cli._ab_report import ArmResult
-from engine_plugin.cli._children import Child, messages
+from engine_plugin.cli._children import Child, Crashed, messages
 from engine_plugin.cli._output import Failure, check_outputs, progress_bar, publish
 
 LOG_LINES_SHOWN = 15
@@ -50,7 +50,7 @@ class _Session:
                 try:
                     list(messages([child], self.timeout_s))
                 except Failure as failure:
-                    self._show_failure(arm, f"After it was measured, {failure}")
+                    self._show_failure(arm, failure, "After it was measured, ")
         self._measured.clear()
 
     def _start(self, arm: Arm) -> Child:
@@ -75,12 +75,17 @@ class _Session:
         except Failure as failure:
             with child:
                 self.results[arm].error = str(failure)
-            self._show_failure(arm, str(failure))
+            self._show_failure(arm, failure)
 
-    def _show_failure(self, arm: Arm, message: str) -> None:
+    def _show_failure(self, arm: Arm, failure: Failure, when: str = "") -> None:
         log = self.logs / f"{arm}.log"
-        tail = log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
-        print(message, f"The end of {log}:", *tail, sep="\n", file=sys.stderr)
+        if isinstance(failure, Crashed):
+            print(f"{when}{failure.summary} (the traceback is in {log})", file=sys.stderr)
+            with log.open("a") as file:
+                print(failure, file=file)
+        else:  # Only the log can say why.
+            tail = log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
+            print(f"{when}{failure}", f"The end of {log}:", *tail, sep="\n", file=sys.stderr)
 
 
 def _tell(child: Child, word: str) -> None:

@@ -53,6 +53,15 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
+def require_gpu() -> None:
+    import torch
+
+    if not torch.cuda.device_count():
+        raise ValueError(
+            "no CUDA GPU is visible to torch; `tpfuse bench --emulate` checks the kernels without one"
+        )
+
+
 def measure_arm(engine_type: type[Engine], experiment: Experiment, arm: Arm, parent: Connection) -> None:
     """Start the engine, and send ("run" or "facts", value) pairs. After facts, wait for the parent's word."""
     engine = engine_type(experiment, arm)

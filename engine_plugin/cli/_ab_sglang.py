@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from engine_plugin.cli._ab_engine import Arm, Experiment, Request
+from engine_plugin.cli._ab_engine import Arm, Experiment, Request, require_gpu
 from engine_plugin.cli._doctor_engines import SGLANG
 from engine_plugin.engines._options import options_in_variable
 
@@ -52,6 +52,8 @@ class Sglang:
                 "--side-by-side is for vLLM: SGLang sizes its cache from the memory that it finds free"
             )
         SGLANG.require(with_plugin="tpfuse" in experiment.arms)
+        if os.environ.get("SGLANG_USE_CPU_ENGINE") != "1":
+            require_gpu()
 
     @staticmethod
     def environment(arm: Arm) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """vLLM as an engine for `tpfuse ab`."""
 
+import importlib.metadata
 import itertools
 import os
 import sys
@@ -7,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from engine_plugin.cli._ab_engine import Arm, Experiment, Request
+from engine_plugin.cli._ab_engine import Arm, Experiment, Request, require_gpu
 from engine_plugin.cli._doctor_engines import VLLM
 
 # The device communicator's attributes, in the order in which it tries them.
@@ -48,6 +49,9 @@ class Vllm:
                 "--side-by-side needs --kv-cache-memory-bytes, or the first arm would take all of the memory"
             )
         VLLM.require(with_plugin="tpfuse" in experiment.arms)
+        # These two make vLLM run on the CPU.
+        if os.environ.get("VLLM_TARGET_DEVICE") != "cpu" and "cpu" not in importlib.metadata.version("vllm"):
+            require_gpu()
 
     @staticmethod
     def environment(arm: Arm) -> dict[str, str]:

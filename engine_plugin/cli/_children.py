@@ -18,6 +18,15 @@ from engine_plugin.errors import SetupError
 
 class _Crash(NamedTuple):
     cause: str
+    summary: str
+
+
+class Crashed(Failure):
+    """A child raised an exception. The message has its traceback, and `summary` only what it said."""
+
+    def __init__(self, name: str, crash: _Crash) -> None:
+        super().__init__(f"{name} failed:\n{crash.cause}")
+        self.summary = f"{name} failed: {crash.summary}"
 
 
 class _Finished:
@@ -74,7 +83,7 @@ class Child:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
             raise Failure(f"{self.name} {how}") from None
         if isinstance(message, _Crash):
-            raise Failure(f"{self.name} failed:\n{message.cause}")
+            raise Crashed(self.name, message)
         if isinstance(message, _Finished):
             self.finished = True
         else:
@@ -112,11 +121,19 @@ def _run(
         work(connection)
     except Exception as error:
         cause = str(error) if isinstance(error, SetupError) else traceback.format_exc().rstrip()
-        connection.send(_Crash(cause))
+        connection.send(_Crash(cause, _summary(error)))
         # Stay until the parent has read that, or the peers would fail on our exit and hide the cause.
         threading.Event().wait()
     connection.send(_Finished())
     threading.Event().wait()
+
+
+def _summary(error: BaseException) -> str:
+    """With the first of its causes, which libraries tend to wrap in a vaguer error."""
+    root = error
+    while root.__cause__ is not None:
+        root = root.__cause__
+    return "; caused by ".join(f"{type(each).__name__}: {each}" for each in dict.fromkeys([error, root]))
 
 
 def _end_with_parent() -> None:

@@ -5,13 +5,14 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
-from engine_plugin.cli._children import Child, messages
+from engine_plugin.cli._children import Child, Crashed, messages
 from engine_plugin.cli._findings import Finding
 from engine_plugin.cli._output import Failure
 from engine_plugin.engines._hooks import untested_version
@@ -35,6 +36,13 @@ class Engine(NamedTuple):
             raise ValueError(f"{self.name} is not installed: pip install 'tpfuse[{self.package}]'")
         if with_plugin and (plugin := self.plugin()).status != "ok":
             raise ValueError(f"{self.name} would not load the plugin: {plugin.detail}. {plugin.fix}")
+
+    def fix_for_missing_packages(self, problem: str) -> str | None:
+        """If the text tells of imports that failed for want of another package."""
+        absent = dict.fromkeys(re.findall(r"No module named '(\w+)", problem))
+        if not (others := ", ".join(name for name in absent if name != self.package)):
+            return None
+        return f"Install {others}, which {self.name} imports. `pip check` lists all that it lacks."
 
     def plugin(self) -> Finding:
         finding = functools.partial(Finding, name=f"{self.name} plugin")
@@ -78,8 +86,9 @@ def engine_findings(engine: Engine, child: Child, timeout_s: float) -> list[Find
     try:
         return list(messages([child], timeout_s))
     except Failure as failure:
-        fix = f"Repair it until `python -c 'import {engine.package}'` works."
-        return [Finding("problem", engine.name, str(failure), fix)]
+        detail = failure.summary if isinstance(failure, Crashed) else str(failure)
+        repair = f"Repair it until `python -c 'import {engine.package}'` works."
+        return [Finding("problem", engine.name, detail, engine.fix_for_missing_packages(detail) or repair)]
 
 
 def _check(engine: Engine, parent: Connection) -> None:
@@ -92,6 +101,7 @@ def _check(engine: Engine, parent: Connection) -> None:
     parent.send(Finding("note", name, warning, fix) if warning else Finding("ok", name, version))
     parent.send(engine.plugin())
     if missing := seams.check_seams():
-        fix = fix if warning else f"Install all that {name} requires."
-        return parent.send(Finding("problem", f"{name} hooks", "\n".join(missing), fix))
+        detail = "\n".join(missing)
+        fix = engine.fix_for_missing_packages(detail) or (fix if warning else f"Reinstall {name}.")
+        return parent.send(Finding("problem", f"{name} hooks", detail, fix))
     parent.send(Finding("ok", f"{name} hooks", "all present"))

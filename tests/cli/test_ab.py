@@ -130,6 +130,15 @@ def test_bad_options_are_refused_before_an_engine_starts(arguments, message):
     assert message in result.stderr
 
 
+@pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_no_gpu_is_one_line(engine):
+    result = tpfuse("ab", "model", "--tp", 2, "--engine", engine)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert result.stderr.startswith("Error: no CUDA GPU is visible")
+    assert result.stderr.count("\n") == 1
+
+
 class Echo:
     """A second engine, which repeats its prompt's end. Its nccl arm dies in its second batch size."""
 
@@ -163,6 +172,19 @@ def test_a_failed_arm_loses_nothing_that_was_measured(tmp_path, capsys):
     assert (report["tokens_compared_with"], nccl["agreeing_tokens"]) == ("stock", 1.0)
     assert "the nccl arm's own output" in capsys.readouterr().err
     assert files["plot"].read_bytes().startswith(b"\x89PNG")
+
+
+class NoModel(Echo):
+    def __init__(self, experiment, arm):
+        raise RuntimeError("the engine did not start") from FileNotFoundError("no such model")
+
+
+def test_an_engines_error_is_one_line_and_its_traceback_is_in_the_log(tmp_path, capsys):
+    with pytest.raises(Failure, match="these arms failed: stock"):
+        ab(NoModel, experiment(arms=["stock"]), json=None, plot=None, logs=tmp_path, timeout_s=120)
+    _, line = capsys.readouterr().err.splitlines()
+    assert "RuntimeError: the engine did not start; caused by FileNotFoundError: no such model" in line
+    assert "Traceback" in (tmp_path / "stock.log").read_text()
 
 
 class Diary(Echo):
@@ -263,6 +285,7 @@ def test_real_sglang(tmp_path):
     assert "'disable_custom_all_reduce': True" in (tmp_path / "nccl.log").read_text()
     assert report["tpfuse"]["label"] == "tpfuse"
     assert report["tpfuse"]["tpfuse"]["operations"]["all_reduce_norm"] > 0
+    assert report["tpfuse"]["fusion_lines"][0] == "tpfuse: 1 of 3 allreduces are fused"
     assert report["tpfuse"]["kv_cache_tokens"] == report["nccl"]["kv_cache_tokens"] > 0
     assert report["tpfuse"]["batches"][0]["ttft_ms"]["median"] > 0
     if not harness.ON_GPU:

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from engine_plugin.cli._doctor_engines import SGLANG, VLLM
+from engine_plugin.cli._doctor_engines import SGLANG, VLLM, engine_findings, start_check
 from tests.cli.support import MACHINE, ON_GPU, tpfuse
 
 
@@ -73,6 +73,19 @@ def test_the_hooks_are_found_in_real_sglang():
     report = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     findings = [finding for finding in report["findings"] if finding["name"].startswith("SGLang")]
     assert [finding["status"] for finding in findings] == ["ok"] * 3, findings
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(("engine", "package"), [(SGLANG, "zmq"), (VLLM, "zmq"), (SGLANG, "transformers")])
+def test_a_package_that_an_engine_lacks_is_named(monkeypatch, tmp_path, engine, package):
+    (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError(\"No module named '{package}'\")")
+    monkeypatch.syspath_prepend(tmp_path)
+    with start_check(engine) as child:
+        finding = engine_findings(engine, child, 120)[-1]
+    assert finding.status == "problem"
+    assert f"No module named '{package}'" in finding.detail
+    assert "Traceback" not in finding.detail
+    assert finding.fix.startswith(f"Install {package}, which {engine.name} imports.")
 
 
 @pytest.mark.skipif(ON_GPU, reason="needs a machine without a GPU")
