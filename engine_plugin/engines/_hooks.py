@@ -34,19 +34,37 @@ def missing_seams(seams: Iterable[str]) -> list[str]:
     - `(self, x)`: exactly these. For a function that we replace, where a new parameter would be dropped.
     - `(self, x, eps=, ...)`: we pass `x` by position and `eps` by keyword. Any other must be optional.
     - `(self, x, *args)`: it starts with these. For a wrapper that reads them and passes all the rest on.
+
+    A torch op is held to its schema. None, which engines put in place of an optional function, fits any list.
     """
     problems = []
     for seam in seams:
         name, has_list, listed = seam.removesuffix(")").partition("(")
         try:
             found = pkgutil.resolve_name(name)
-            signature = inspect.signature(found) if has_list else None
+            signature = _signature(found) if has_list and found is not None else None
         except Exception as error:  # importing an engine's module can raise anything
             problems.append(f"{name} is missing ({type(error).__name__}: {error})")
             continue
         if signature is not None and not _fits(signature, listed.replace(",", " ").split()):
             problems.append(f"{name} takes ({', '.join(signature.parameters)}), not ({listed})")
     return problems
+
+
+def _signature(function: Any) -> inspect.Signature:
+    if not hasattr(function, "_schema"):
+        return inspect.signature(function)
+    parameter = inspect.Parameter
+    return inspect.Signature(
+        [
+            parameter(
+                each.name,
+                parameter.KEYWORD_ONLY if each.kwarg_only else parameter.POSITIONAL_OR_KEYWORD,
+                default=None if each.has_default_value() else parameter.empty,
+            )
+            for each in function._schema.arguments
+        ]
+    )
 
 
 def _fits(signature: inspect.Signature, listed: list[str]) -> bool:

@@ -45,6 +45,12 @@ def test_a_changed_signature_is_named(listed):
     ]
 
 
+def test_a_torch_op_is_held_to_its_schema():
+    add = "torch:ops.aten.add.Tensor"
+    assert missing_seams([f"{add}(self, other, alpha=)", f"{add}(self, other, ...)"]) == []
+    assert missing_seams([f"{add}(self, other)"]) == [f"{add} takes (self, other, alpha), not (self, other)"]
+
+
 def test_a_missing_function_is_named_without_its_parameters():
     (problem,) = missing_seams([f"{__name__}:gone(x)"])
     assert problem.startswith(f"{__name__}:gone is missing (AttributeError")

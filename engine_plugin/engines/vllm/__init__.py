@@ -13,8 +13,10 @@ def register() -> None:
 
 
 def worker_stats(worker: Any) -> dict[str, Any] | None:
-    """For `LLM.collective_rpc`: a worker's `Communicator.stats()`, or None if it has no communicator."""
-    from engine_plugin.engines.vllm._state import tp_communicator
+    """For `LLM.collective_rpc`: a worker's `Communicator.stats()`, or None if it has no communicator.
 
-    communicator = tp_communicator()
-    return None if communicator is None else communicator.stats()
+    After warm-up, the key "fusion" tells how many allreduces are fused, and why the rest are not.
+    """
+    from engine_plugin.engines.vllm._state import tp_stats
+
+    return tp_stats()

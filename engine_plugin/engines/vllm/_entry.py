@@ -12,6 +12,7 @@ from typing import Any
 
 import vllm
 
+from engine_plugin._operator import record_switches
 from engine_plugin.engines._hooks import around, missing_seams, untested_version
 from engine_plugin.engines.vllm import _seams
 from engine_plugin.engines.vllm._state import KEY, VERSION_KEY, logger, options_of, store_options
@@ -74,16 +75,13 @@ def _export_metrics() -> None:
 
 
 def _init_device(original: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
-    original(wrapper, *args, **kwargs)
     options = options_of(wrapper.vllm_config)
+    if options is not None:
+        record_switches()  # for batch invariance, vLLM is about to set some of NCCL's variables itself
+    original(wrapper, *args, **kwargs)
     if options is None:
         return
-    from vllm.platforms import current_platform
-
-    problems = _seams.check_seams(fusion=options.fuse_norm or options.fuse_moe)
-    if not (current_platform.is_cuda() or current_platform.is_cpu()):
-        problems.append(f"its platform is {current_platform.device_name}, and tpfuse needs CUDA")
-    if problems:
+    if problems := _seams.check_workers(wrapper.vllm_config, options):
         _seams.give_way(wrapper.vllm_config, options, problems)
         return
     from engine_plugin.engines.vllm._worker import attach

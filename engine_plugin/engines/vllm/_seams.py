@@ -1,5 +1,7 @@
 """Every name in vLLM that the adapter hooks or calls, and what to do when one has moved."""
 
+import pkgutil
+import sys
 from typing import Any
 
 from engine_plugin._version import __version__
@@ -8,58 +10,117 @@ from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.vllm import _fusion
 from engine_plugin.engines.vllm._state import logger, store_options
 
-TESTED_VERSIONS = ("0.35.0",)
+TESTED_VERSIONS = ("0.35.0", "0.36.0")
 
 WORKER_MODULE = "vllm.v1.worker.worker_base"
 
 CONFIG_SEAMS = ("vllm.config:VllmConfig.__post_init__",)
 WORKER_SEAMS = members(f"{WORKER_MODULE}:WorkerWrapperBase.", "init_device", "initialize_from_config")
+_GROUP_SEAMS = members(
+    "vllm.distributed.parallel_state:",
+    "get_pp_group(...)",
+    "get_tp_group(...)",
+    "model_parallel_is_initialized(...)",
+)
 SEAMS = (
     *CONFIG_SEAMS,
     *WORKER_SEAMS,
+    *_GROUP_SEAMS,
     *members(
         "vllm.v1.worker.gpu_worker:Worker.",
-        "compile_or_warm_up_model",
-        "determine_available_memory",
-        "execute_model",
+        "compile_or_warm_up_model(self)",
+        "determine_available_memory(self)",
+        "execute_model(self, scheduler_output)",
+        "get_model(self, ...)",
         "sample_tokens",
     ),
-    "vllm.v1.outputs:AsyncModelRunnerOutput.get_output",
+    *members("vllm.v1.outputs:AsyncModelRunnerOutput.", "get_kv_connector_output(self)", "get_output(self)"),
     *members(
-        "vllm.distributed.parallel_state:",
-        "GroupCoordinator.all_reduce",
-        "GroupCoordinator.graph_capture",
-        "get_pp_group",
-        "get_tp_group",
-        "model_parallel_is_initialized",
+        "vllm.distributed.parallel_state:GroupCoordinator.", "all_reduce(self, input_, ...)", "graph_capture"
     ),
     *members(
         "vllm.distributed.device_communicators.cuda_communicator:CudaCommunicator.",
-        "all_gather",
-        "all_reduce",
-        "checkpoint_prepare",
-        "checkpoint_restore",
-        "destroy",
-        "reduce_scatter",
-        "resume",
-        "suspend",
+        "all_gather(self, input_, dim)",
+        "all_reduce(self, input_)",
+        "checkpoint_prepare(self)",
+        "checkpoint_restore(self)",
+        "destroy(self)",
+        "reduce_scatter(self, input_, dim)",
+        "resume(self)",
+        "suspend(self)",
     ),
-    "vllm.distributed.device_communicators.flashinfer_all_reduce:destroy_fi_ar_workspace",
+    *members(
+        "vllm.distributed.device_communicators.flashinfer_all_reduce:",
+        "destroy_fi_ar_workspace(...)",
+        "fi_ar_available",
+    ),
     *members(
         "vllm.model_executor.layers.fused_allreduce_gemma_rms_norm:",
         "_AR_RESIDUAL_RMS_NORM",
-        "_can_use_flashinfer",
-        "flashinfer_trtllm_fused_allreduce_norm",
+        "_can_use_flashinfer(hidden_states, tp_size, ...)",
+        "flashinfer_trtllm_fused_allreduce_norm(allreduce_in=, residual=, rms_gamma=, rms_eps=, norm_out=, "
+        "pattern_code=, world_size=, max_token_num=, launch_with_pdl=, fp32_acc=, ...)",
     ),
-    "vllm.config:ModelConfig.enable_cumem_allocator",
-    "vllm.envs:VLLM_BATCH_INVARIANT",
+    *members(
+        "vllm.forward_context:",
+        "ForwardContext(attn_metadata=, batch_descriptor=, *args)",
+        "get_forward_context(...)",
+        "is_forward_context_available(...)",
+    ),
+    "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper",
+    *members(
+        "vllm.config:",
+        "CompilationConfig.ir_enable_torch_wrap",
+        "CompilationConfig.use_breakable_cudagraph",
+        "CompilationMode.VLLM_COMPILE",
+        "ModelConfig.enable_cumem_allocator",
+    ),
+    *members("vllm.envs:", "VLLM_BATCH_INVARIANT", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"),
     "vllm.v1.metrics.prometheus:get_prometheus_registry",
 )
 
 
 def check_seams(*, fusion: bool = True) -> list[str]:
-    """One line for each name that the installed vLLM lacks. This imports vLLM, but starts no engine."""
+    """One line for each name that the installed vLLM lacks or has changed. It starts no engine."""
     return missing_seams(["vllm"]) or missing_seams((*SEAMS, *(_fusion.SEAMS if fusion else ())))
+
+
+def check_workers(vllm_config: Any, options: EngineOptions) -> list[str]:
+    """Collective. What keeps any worker of this engine from being hooked. Hosts' installations may differ."""
+    problems = _check_this_worker(vllm_config, options)
+    if missing_seams(_GROUP_SEAMS):
+        return problems
+    import torch.distributed as dist
+    from vllm.distributed import parallel_state
+
+    if parallel_state.model_parallel_is_initialized():
+        # Not the world's group: under elastic expert parallelism, an engine starts while the others serve.
+        for group in (parallel_state.get_tp_group(), parallel_state.get_pp_group()):
+            if group.world_size > 1:
+                by_rank: list[Any] = [None] * group.world_size
+                dist.all_gather_object(by_rank, problems, group.cpu_group)
+                problems = list(dict.fromkeys(problem for each in by_rank for problem in each))
+    return problems
+
+
+def _check_this_worker(vllm_config: Any, options: EngineOptions) -> list[str]:
+    from vllm.platforms import current_platform
+
+    problems = check_seams(fusion=options.fuse_norm or options.fuse_moe)
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        problems.append(f"its platform is {current_platform.device_name}, and tpfuse needs CUDA")
+    if problems or not options.fuse_norm:
+        return problems
+    from vllm.compilation.passes.pass_manager import PostGradPassManager
+
+    manager = pkgutil.resolve_name(current_platform.get_pass_manager_cls())
+    if not issubclass(manager, PostGradPassManager):
+        problems.append(f'tpfuse cannot add its compiler pass to {manager.__name__}, as "fuse_norm" needs')
+    model = vllm_config.model_config
+    will_import = current_platform.is_cuda() and model is not None and "qwen3_5" in model.hf_config.model_type
+    if will_import or _fusion.QUANT_HELPER_MODULE in sys.modules:
+        problems += missing_seams([_fusion.QUANT_HELPER_SEAM])
+    return problems
 
 
 def give_way(vllm_config: Any, options: EngineOptions, problems: list[str]) -> None:

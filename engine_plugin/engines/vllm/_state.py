@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 KEY = "tpfuse"
 VERSION_KEY = "tpfuse_version"
+REPORT_KEY = "tpfuse_fusion_report"
 
 logger = logging.getLogger("vllm.tpfuse")  # vLLM gives handlers only to the loggers under its own name
 
@@ -22,16 +23,17 @@ def options_of(vllm_config: Any) -> EngineOptions | None:
 
 
 def store_options(vllm_config: Any, options: EngineOptions | None) -> None:
-    """Spell out the options and our version in `additional_config`, or take them out.
+    """Put the options that were set, and our version, in `additional_config`, or take them out.
 
-    vLLM sends that to its workers, so only one process reads a file of options, and hashes it into the key of
-    its compile cache.
+    vLLM sends that to its workers, so only one process reads a file of options. The workers hash it into the
+    key of their compile cache.
     """
     rest = {
         key: value for key, value in vllm_config.additional_config.items() if key not in (KEY, VERSION_KEY)
     }
-    ours = {} if options is None else {KEY: options.model_dump(mode="json"), VERSION_KEY: __version__}
-    vllm_config.additional_config = rest | ours
+    if options is not None:
+        rest |= {KEY: options.model_dump(mode="json", exclude_unset=True), VERSION_KEY: __version__}
+    vllm_config.additional_config = rest
 
 
 def tp_communicator() -> "Communicator | None":
@@ -41,3 +43,14 @@ def tp_communicator() -> "Communicator | None":
     if not parallel_state.model_parallel_is_initialized():
         return None
     return getattr(parallel_state.get_tp_group().device_communicator, KEY, None)
+
+
+def tp_stats() -> dict[str, Any] | None:
+    """That communicator's statistics. After warm-up they have the report of what is fused."""
+    from vllm.distributed import parallel_state
+
+    communicator = tp_communicator()
+    if communicator is None:
+        return None
+    report = getattr(parallel_state.get_tp_group().device_communicator, REPORT_KEY, None)
+    return communicator.stats() | ({} if report is None else {"fusion": report.to_dict()})

@@ -9,12 +9,16 @@ from vllm.distributed.parallel_state import get_tp_group
 from engine_plugin.engines._hooks import around
 from engine_plugin.engines._metrics import Publisher
 from engine_plugin.engines._options import EngineOptions
-from engine_plugin.engines._steps import Deadline, Step
+from engine_plugin.engines._steps import Deadline, Step, serving_timeout_s
 from engine_plugin.engines._watchdog import Watchdog
 from engine_plugin.engines.vllm import _fusion
 from engine_plugin.engines.vllm._group import HookedGroup
-from engine_plugin.engines.vllm._state import logger, store_options
+from engine_plugin.engines.vllm._report import CallRecorder
+from engine_plugin.engines.vllm._state import REPORT_KEY, logger, store_options, tp_stats
 from engine_plugin.engines.vllm._steps import StepGuard
+
+# The first two decide the compiled graphs. vLLM keeps its memory plan under the same key, so the rest stay.
+_IN_CACHE_KEY = ("fuse_norm", "fuse_moe", "workspace_bytes", "transport")
 
 
 def attach(worker: Any, vllm_config: Any, options: EngineOptions) -> None:
@@ -26,10 +30,10 @@ def attach(worker: Any, vllm_config: Any, options: EngineOptions) -> None:
         store_options(vllm_config, None)
         return
     options = fitted_options(vllm_config, options)
-    store_options(vllm_config, options)
+    store_options(vllm_config, EngineOptions(**{name: getattr(options, name) for name in _IN_CACHE_KEY}))
     hooked = HookedGroup(group, vllm_config, options)
     hooked.require_hooked()
-    _HookedWorker(worker, hooked, options.timeout_s)
+    _HookedWorker(worker, hooked, vllm_config, options)
     if options.fuse_norm or options.fuse_moe:
         _fusion.install(vllm_config, options)
     if group.rank_in_group == 0:
@@ -49,9 +53,13 @@ def fitted_options(vllm_config: Any, options: EngineOptions) -> EngineOptions:
 
 
 class _HookedWorker:
-    def __init__(self, worker: Any, group: HookedGroup, timeout_s: float) -> None:
+    def __init__(self, worker: Any, group: HookedGroup, vllm_config: Any, options: EngineOptions) -> None:
         self._worker = worker
         self._group = group
+        self._vllm_config = vllm_config
+        self._options = options
+        self._recorder: CallRecorder | None = CallRecorder(group.communicator)
+        timeout_s = serving_timeout_s(options, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
         self._deadline = Deadline([group.communicator], timeout_s, spared_steps=1)
         self._serving = False
         self._watchdog = Watchdog([group.communicator], logger)
@@ -80,6 +88,9 @@ class _HookedWorker:
         self._guard.steps.call_the_roll()
         self._group.communicator.check()
         self._serving = True
+        # Where vLLM skips its warm-up, the first step takes that place.
+        if self._recorder is not None and self._recorder.has_seen_a_pass:
+            self._report_fusion(self._recorder)
         if self._publisher is None:
             engine = self._worker.parallel_config.data_parallel_index
             self._publisher = Publisher(self._new_stats, engine, self._worker.rank, logger)
@@ -91,7 +102,20 @@ class _HookedWorker:
         output = self._guard.execute_model(original, scheduler_output)
         if self._serving and scheduler_output.total_num_scheduled_tokens:
             self._deadline.count(self._guard.last_step)
+            if self._recorder is not None:
+                self._report_fusion(self._recorder)
         return output
+
+    def _report_fusion(self, recorder: CallRecorder) -> None:
+        self._recorder = None
+        recorder.close()
+        report = recorder.report(self._vllm_config, self._options, self._worker.get_model())
+        group = get_tp_group()
+        setattr(group.device_communicator, REPORT_KEY, report)
+        self._published = None
+        if group.rank_in_group == 0:
+            for line in report.lines():
+                logger.info("%s", line)
 
     def _new_stats(self) -> dict[str, Any] | None:
         """Runs in the metrics thread, and leaves the device of an idle or sleeping worker alone."""
@@ -103,4 +127,4 @@ class _HookedWorker:
                 return None
             if step.has_ended():
                 self._published = step
-            return self._group.communicator.stats()
+            return tp_stats()

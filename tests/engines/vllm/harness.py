@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -159,7 +160,7 @@ def environment(folder, **extra):
 
 
 @contextlib.contextmanager
-def _process_tree(command, log, env):
+def process_tree(command, log, env):
     # A daemon for each engine: under a shared one, their waiting kernels could fill every SM between them,
     # and a worker that is made to die would take the others with it.
     with mps_daemon() if ON_GPU else contextlib.nullcontext():
@@ -202,7 +203,7 @@ def generate(model, folder, *, env=(), then=None, **arguments):
     print("Expected tokens:", model.tokens)
     command = [sys.executable, "-m", "tests.engines.vllm.driver", json.dumps(job), str(result)]
     with (
-        _process_tree(command, log, environment(folder, **dict(env))) as process,
+        process_tree(command, log, environment(folder, **dict(env))) as process,
         contextlib.suppress(subprocess.TimeoutExpired),
     ):
         process.wait(DEADLINE_S)
@@ -245,7 +246,7 @@ def serve(model, folder, *, env=(), **arguments):
             command.append(f"--{flag}={value if isinstance(value, str) else json.dumps(value)}")
     socket, log = folder / "http", folder / "vllm.log"
     with (
-        _process_tree([*command, f"--uds={socket}"], log, environment(folder, **dict(env))) as process,
+        process_tree([*command, f"--uds={socket}"], log, environment(folder, **dict(env))) as process,
         httpx.Client(
             transport=httpx.HTTPTransport(uds=str(socket)), base_url="http://localhost", timeout=DEADLINE_S
         ) as http,
@@ -255,6 +256,11 @@ def serve(model, folder, *, env=(), **arguments):
         if process.poll() is not None:
             raise EngineFailed(server.log)
         yield server
+
+
+def fusion_lines(log):
+    """The report of what is fused, as the log has it."""
+    return re.findall(r"tpfuse: (\d+ (?:of \d+ allreduces are fused|not fused: .*))", log)
 
 
 def wait_for_a_peer_to_give_up(log):

@@ -28,6 +28,8 @@ LOGITS_GATHER = LAST_ALL_REDUCE + 1
 CALLS_A_STEP = LOGITS_GATHER + 2  # with the roll call, which vLLM does not see
 NO_FUSION = {"fuse_norm": False, "fuse_moe": False}
 TIMEOUT_S = 5
+ENGINE_LIMIT_S = 20
+ALLREDUCES = LAST_ALL_REDUCE + 1
 
 
 @pytest.fixture
@@ -77,7 +79,8 @@ def served_tokens(server, model, **headers):
 
 
 def test_server_reports_its_calls_and_fails_on_a_stalled_rank(llama, tmp_path):
-    with harness.serve(llama, tmp_path, mode=USUAL_MODE, tpfuse={"timeout_s": TIMEOUT_S}) as server:
+    env = {"VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(ENGINE_LIMIT_S)}
+    with harness.serve(llama, tmp_path, mode=USUAL_MODE, env=env) as server:
         (info,) = harness.wait_until(lambda: metric(server, "tpfuse_info", rank="1"), "the first metrics")
         assert info.labels["version"] == __version__
         assert (
@@ -91,12 +94,24 @@ def test_server_reports_its_calls_and_fails_on_a_stalled_rank(llama, tmp_path):
         harness.wait_until(lambda: metered_calls(server, rank="1") >= expected, "the metrics to catch up")
         assert sum(sample.value for sample in metric(server, "tpfuse_bytes_total")) > 0
         assert [sample.value for sample in metric(server, "tpfuse_timeouts_total")] == [0, 0]
+        fused = ALLREDUCES if harness.ON_GPU else 0
+        total, *reasons = harness.fusion_lines(server.log)
+        assert total == f"{fused} of {ALLREDUCES} allreduces are fused"
+        assert [reason.partition(" turns off")[0] for reason in reasons] == (
+            [] if harness.ON_GPU else [f"{ALLREDUCES} not fused: --enforce-eager"]
+        )
+        harness.wait_until(lambda: len(metric(server, "tpfuse_allreduces")) == 2, "both workers' reports")
+        assert [sample.value for sample in metric(server, "tpfuse_allreduces")] == [ALLREDUCES] * 2
+        assert [sample.value for sample in metric(server, "tpfuse_fused_allreduces")] == [fused] * 2
+        unfused = metric(server, "tpfuse_unfused_allreduces", rank="1")
+        assert [f"{sample.value:.0f} not fused: {sample.labels['reason']}" for sample in unfused] == reasons
 
         os.kill(int(re.search(r"Worker_TP1 pid=(\d+)", server.log)[1]), signal.SIGSTOP)
         answer = server.complete(llama.prompts[0])
         assert answer.is_server_error
         assert "token_ids" not in answer.text
-        assert re.search(f"rank 0 waited {TIMEOUT_S} s for rank 1 .*; stopping this worker", server.log)
+        waited = re.search(r"rank 0 waited ([\d.]+) s for rank 1 .*; stopping this worker", server.log)
+        assert 0.75 * ENGINE_LIMIT_S < float(waited[1]) < ENGINE_LIMIT_S
         assert not server.healthy()
 
 
@@ -222,7 +237,12 @@ def test_moe_model_through_a_workers_whole_life(qwen3_moe, pulling_plan, tmp_pat
     assert run.extra["restored"] == [tokens[:2] for tokens in qwen3_moe.tokens]
     if harness.ON_GPU:
         assert_replayed(run)
+        assert run.stats_at_start[0]["fusion"] == {"allreduces": 5, "fused": 5, "unfused": {}}
         return
+    assert harness.fusion_lines(run.log) == [
+        "0 of 5 allreduces are fused",
+        '5 not fused: the option "fuse_norm" is false. Set it to true.',
+    ]
     assert (
         run.extra["captures"] == [{"sums": [[3], [3]], "releases": [0, 1], "registered": 2, "staged": 0}] * 2
     )
@@ -258,6 +278,11 @@ def test_pipeline_stages_each_have_a_communicator_and_share_a_failure(llama, tmp
     assert run.tokens == llama.tokens
     assert_served_by_our_kernels(run, workers=4, calls_a_step=3)
     assert ["all_gather" in stats["operations"] for stats in run.stats] == [False, False, True, True]
+    assert [stats["fusion"]["allreduces"] for stats in run.stats] == [3, 3, 2, 2]
+    assert [
+        [count for reason, count in stats["fusion"]["unfused"].items() if "next pipeline stage" in reason]
+        for stats in run.stats
+    ] == [[1], [1], [], []]
     if then:
         assert {(stats["topology"], stats["transport"]) for stats in run.stats} == {("mnnvl", "fabric")}
         assert run.extra is None

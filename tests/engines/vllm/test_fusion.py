@@ -20,21 +20,28 @@ EVERY_SITE = {
 
 
 def generate_fused(model, folder, **arguments):
-    """Returns the ranks on which the user's own pass ran, and so ours too."""
     compilation = {"cudagraph_mode": "NONE", **engine.with_users_pass(folder)}
     run = harness.generate(model, folder, mode="compile", compilation_config=compilation, **arguments)
     assert run.tokens == model.tokens
     assert engine.operations_while_generating(run) == [EVERY_SITE] * 2
     assert [stats["fallbacks"] for stats in run.stats] == [{}, {}]
+    assert [stats["fusion"] for stats in run.stats] == [{"allreduces": 5, "fused": 5, "unfused": {}}] * 2
+    assert harness.fusion_lines(run.log) == ["5 of 5 allreduces are fused"]
     assert f"{engine.LAYERS} MoE layers finalize inside the allreduce" in run.log
-    return engine.ranks_that_compiled(run)
+    return run
 
 
 def test_qwen3_moe_from_a_cold_and_a_warm_compile_cache(qwen3_moe, tmp_path):
-    assert generate_fused(qwen3_moe, tmp_path) == {0, 1}
-    assert generate_fused(qwen3_moe, tmp_path) == set()
+    assert engine.ranks_that_compiled(generate_fused(qwen3_moe, tmp_path)) == {0, 1}
+    # These options change no graph, so they are no part of the cache's key.
+    warm = generate_fused(qwen3_moe, tmp_path, tpfuse={"timeout_s": 900, "nvtx": True})
+    assert engine.ranks_that_compiled(warm) == set()
+    assert len(list((tmp_path / "vllm-cache").glob("torch_compile_cache/torch_aot_compile/*"))) == 1
 
 
 def test_transformers_backend_with_a_shared_expert_and_expert_parallelism(tmp_path):
     model = harness.random_model(tmp_path / "model", "qwen2_moe", **engine.SHARED_EXPERT)
-    assert generate_fused(model, tmp_path, enable_expert_parallel=True) == {0, 1}
+    warm_up = {"VLLM_CPU_CI_ENV": "0"}  # as on a GPU
+    run = generate_fused(model, tmp_path, enable_expert_parallel=True, max_num_batched_tokens=8, env=warm_up)
+    assert engine.ranks_that_compiled(run) == {0, 1}
+    assert run.stats_at_start[0]["fusion"]["fused"] == 5

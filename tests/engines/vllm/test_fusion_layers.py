@@ -18,6 +18,8 @@ pytestmark = [
 # we divide, which breaks a few ties the other way. One wrong row of 130 is 0.0077.
 TIES = 0.005
 
+FUSED_OP = "_unordered_all_reduce_norm"
+
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
@@ -64,6 +66,9 @@ ONE_KERNEL = {
     "graph/embedding_token": "residual,quant token_fp8",
     "graph/norm_read_again": "residual,norm,quant token_fp8",
     "graph/same_twice": "residual,quant token_fp8",
+    "cuda_trace/row": "residual,quant group_fp8 row",
+    "cuda_trace/column": "residual,quant group_fp8 column",
+    "cuda_trace/fp32": "residual,quant group_fp8 row",
     "fp32/gemma_static": "residual,quant static_fp8 weight_bias",
     "fp32/token_native": "residual,quant token_fp8",
     "inductor/column_native": "residual,quant group_fp8 column",
@@ -94,9 +99,7 @@ PARTLY = {
 @pytest.mark.parametrize("name", ONE_KERNEL)
 def test_graph_becomes_one_call(seen, name):
     for graph in seen(name):
-        assert (graph["fused"], graph["others"]) == ([f"all_reduce_norm {ONE_KERNEL[name]}"], []), graph[
-            "code"
-        ]
+        assert (graph["fused"], graph["others"]) == ([f"{FUSED_OP} {ONE_KERNEL[name]}"], []), graph["code"]
         assert graph["graphs"] == 1
         assert graph["error"] < TIES
 
@@ -105,7 +108,7 @@ def test_graph_becomes_one_call(seen, name):
 def test_what_the_kernels_cannot_do_stays_in_the_graph(seen, name):
     fused, kept = PARTLY[name]
     for graph in seen(f"graph/{name}"):
-        assert graph["fused"] == ([f"all_reduce_norm {fused}"] if fused else []), graph["code"]
+        assert graph["fused"] == ([f"{FUSED_OP} {fused}"] if fused else []), graph["code"]
         assert kept in graph["others"], graph["code"]
         assert graph["error"] < TIES
 
@@ -123,7 +126,7 @@ def test_fp4_codes_and_scale_layouts_equal_those_of_vllm(seen):
 
 
 @pytest.mark.parametrize(
-    "name", ["norm", "no_residual", "gemma", "static", "token", "fp4", "partial_variance"]
+    "name", ["norm", "no_residual", "gemma", "static", "token", "block", "int8", "fp4", "partial_variance"]
 )
 def test_helpers_of_uncompiled_models(seen, name):
     for call in seen(f"helper/{name}"):
@@ -189,8 +192,38 @@ def test_expert_parallel_index_kernel_compiles_for_a_gpu(seen):
     assert all(cubin_bytes > 0 for cubin_bytes in seen("index_kernel"))
 
 
-def test_helper_with_a_new_argument_is_refused(seen):
-    for message in seen("changed_helper"):
-        assert (
-            "it takes (hidden_states, residual, norm, scale), not (hidden_states, residual, norm)" in message
-        )
+def test_smaller_batches_slice_the_largest_index_table(seen):
+    assert seen("index_table") == [list(range(18))] * 2
+
+
+def test_model_is_not_compiled_again_for_a_pass_that_has_nothing_to_do(seen):
+    assert seen("compile_ranges") == [{"bf16": [8], "nvfp4": [8, 16]}] * 2
+
+
+def test_a_function_that_changed_on_one_rank_is_a_problem_on_all(seen):
+    first, second = seen("changed_on_one_rank")
+    assert first == second
+    assert ["fused_allreduce_gemma_rms_norm_quant takes (x)" in problem for problem in first] == [True]
+
+
+@pytest.mark.parametrize(
+    ("name", "fused", "unfused"),
+    [
+        ("compiled", 1, {"in a form that is safe to fuse": 1}),
+        ("helpers", 2, {"vLLM does not compile this model": 1}),
+        ("whole_pass_of_the_smallest_batch", 2, {}),
+        ("no_single_kernel", 0, {"no single kernel serves them": 1}),
+        ("backend", 0, {"the plan prefers vLLM's own allreduce": 1}),
+        ("moe_finalize", 0, {"only the MoE finalize is fused, since the compilation mode": 1}),
+        ("flashinfer", 0, {"FlashInfer kernel fuses them instead": 1}),
+        ("micro_batching", 0, {"--enable-dbo": 1}),
+        ("splitting_ops", 0, {"Take vllm::all_reduce out": 1}),
+        ("breakable_graphs", 0, {"VLLM_USE_BREAKABLE_CUDAGRAPH=0": 1}),
+        ("mode", 0, {"the compilation mode is NONE": 1}),
+    ],
+)
+def test_report_counts_each_allreduce_once_with_its_reason(seen, name, fused, unfused):
+    for report in seen(f"report/{name}"):
+        assert report["fused"] == fused, report
+        assert list(report["unfused"].values()) == list(unfused.values()), report
+        assert all(words in reason for words, reason in zip(unfused, report["unfused"], strict=True)), report

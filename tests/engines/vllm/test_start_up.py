@@ -1,10 +1,13 @@
 """What the plugin does to vLLM before there is a model. No engine starts, but the classes are vLLM's own."""
 
 import concurrent.futures
+import inspect
 import logging
 import logging.handlers
 import multiprocessing
 import os
+import pickle
+import pkgutil
 import sys
 import types
 from unittest import mock
@@ -74,7 +77,7 @@ def _register_again_and_look():
     return current_platform.get_device_communicator_cls(), _start_worker(None), _start_worker(False)
 
 
-def _start_worker(value, change=lambda config: None):
+def _start_worker(value, init_device=lambda: None):
     """Take vLLM's wrapper through the two hooked steps, around a worker that does nothing."""
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -83,7 +86,7 @@ def _start_worker(value, change=lambda config: None):
     register()
     wrapper = WorkerWrapperBase()
     wrapper.vllm_config = _config(value)
-    wrapper.worker = types.SimpleNamespace(init_device=lambda: None, initialize_from_config=lambda _: None)
+    wrapper.worker = types.SimpleNamespace(init_device=init_device, initialize_from_config=lambda _: None)
     wrapper.init_device()
     wrapper.initialize_from_config([None])
     return wrapper.vllm_config.additional_config
@@ -113,6 +116,20 @@ def test_options_and_version_reach_the_compile_cache_key(in_vllm, tmp_path):
     )
 
 
+def _options_that_reach_a_worker(value):
+    from engine_plugin.engines.vllm._state import options_of
+
+    return options_of(pickle.loads(pickle.dumps(_config(value)))).communicator_config().model_fields_set
+
+
+def test_a_worker_can_tell_which_options_the_user_set(in_vllm):
+    assert in_vllm(_options_that_reach_a_worker, True) == set()
+    assert in_vllm(_options_that_reach_a_worker, {"multicast": True, "timeout_s": 60}) == {
+        "multicast",
+        "timeout_s",
+    }
+
+
 def _config_error(value):
     with pytest.raises(ValueError) as caught:
         _config(value)
@@ -131,9 +148,9 @@ def _warnings_for_version(version):
 
 
 def test_an_untested_version_gets_one_warning(in_vllm):
-    assert in_vllm(_warnings_for_version, "0.35.0+cu129") == []
+    assert in_vllm(_warnings_for_version, "0.35.0+cu129") == in_vllm(_warnings_for_version, "0.36.0") == []
     assert in_vllm(_warnings_for_version, "0.36.1") == [
-        f"tpfuse {__version__} is tested with vLLM 0.35.0, not with 0.36.1"
+        f"tpfuse {__version__} is tested with vLLM 0.35.0, 0.36.0, not with 0.36.1"
     ]
 
 
@@ -161,6 +178,58 @@ def test_a_moved_seam_is_refused_or_leaves_vllm_stock(in_vllm):
     additional_config, (warning,) = in_vllm(_start_with_a_moved_seam, {"on_incompatible": "stock"})
     assert additional_config == {}
     assert "graph_capture is missing" in warning and "Running without tpfuse" in warning
+
+
+def _start_with_a_new_parameter(name, value):
+    function = pkgutil.resolve_name(name)
+    owner, _, attribute = name.replace(":", ".").rpartition(".")
+    signature = inspect.signature(function)
+
+    def changed():
+        raise AssertionError("never called")
+
+    added = inspect.Parameter("added", inspect.Parameter.KEYWORD_ONLY)
+    changed.__signature__ = signature.replace(parameters=[*signature.parameters.values(), added])
+    with mock.patch(f"{owner}.{attribute}", changed):
+        return _logged(_start_worker, value)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vllm.models.common.ops.fused_allreduce_rms_norm:fused_allreduce_rms_norm",
+        "vllm.model_executor.layers.fused_moe:MoERunner.forward",
+        "vllm.model_executor.layers.fused_moe:MoERunner._forward_impl",
+        "vllm.distributed.device_communicators.cuda_communicator:CudaCommunicator.all_reduce",
+        "vllm.v1.worker.gpu_worker:Worker.execute_model",
+    ],
+)
+def test_a_changed_signature_is_refused_or_leaves_vllm_stock(in_vllm, name):
+    with pytest.raises(RuntimeError, match=rf"{name} takes \(.*added\).*on_incompatible"):
+        in_vllm(_start_with_a_new_parameter, name, True)
+    additional_config, (warning,) = in_vllm(_start_with_a_new_parameter, name, {"on_incompatible": "stock"})
+    assert additional_config == {}
+    assert f"{name} takes" in warning and "Running without tpfuse" in warning
+
+
+def _turned_off_after_vllm_sets_a_variable():
+    from engine_plugin import _operator
+
+    def init_device():
+        os.environ["NCCL_NVLS_ENABLE"] = "0"
+
+    with (
+        mock.patch.dict(os.environ, NCCL_MNNVL_ENABLE="0"),
+        mock.patch("engine_plugin.engines.vllm._worker.attach"),
+    ):
+        for name in ("NCCL_NVLS_ENABLE", _operator._RECORD):
+            os.environ.pop(name, None)
+        _start_worker(True, init_device)
+        return _operator.turned_off()
+
+
+def test_only_the_operators_nccl_variables_turn_paths_off(in_vllm):
+    assert in_vllm(_turned_off_after_vllm_sets_a_variable) == {"NCCL_MNNVL_ENABLE"}
 
 
 def _start_with_our_hook_replaced():

@@ -2,29 +2,85 @@
 
 from typing import Any
 
+from engine_plugin.engines._hooks import members
 from engine_plugin.engines._options import EngineOptions
 
-_MOE = "vllm.model_executor.layers.fused_moe"
+_LAYERS = "vllm.model_executor.layers"
+_MOE = f"{_LAYERS}.fused_moe"
 
 SEAMS = (
     "vllm.compilation.passes.inductor_pass:InductorPass.hash_source",
-    "vllm.compilation.passes.pass_manager:PostGradPassManager.configure",
+    "vllm.compilation.passes.pass_manager:PostGradPassManager.configure(self, config)",
     "vllm.compilation.passes.utility.noop_elimination:NoOpEliminationPass",
-    "vllm.ir.ops:fused_add_rms_norm",
-    "vllm.ir.ops:rms_norm",
-    "vllm.model_executor.layers.fused_allreduce_gemma_rms_norm:fused_allreduce_gemma_rms_norm",
-    "vllm.model_executor.layers.fusion.quant_activation:QuantizedActivation",
-    "vllm.model_executor.model_loader.utils:finalize_model_weights",
-    "vllm.models.common.ops.fused_allreduce_rms_norm:fused_allreduce_rms_norm",
-    "vllm.utils.torch_utils:LayerNameType",
-    "vllm.utils.torch_utils:_resolve_layer_name",
-    f"{_MOE}.modular_kernel:FusedMoEExperts.post_gemm2_hook",
-    f"{_MOE}.modular_kernel:FusedMoEKernel.supports_deferred_moe_finalize",
-    f"{_MOE}.moe_output:route_major_moe_output",
-    f"{_MOE}.runner.moe_runner:MoERunner._encode_layer_name",
-    f"{_MOE}.runner.moe_runner:MoERunner._forward_impl",
-    f"{_MOE}.runner.moe_runner:get_layer_from_name",
+    "torch:ops.vllm.all_reduce.default(tensor, group_name)",
+    *members(
+        "vllm.config:",
+        "ModelConfig.get_hidden_size(self, ...)",
+        "ModelConfig.is_nvfp4_quantized(self, ...)",
+        "PassConfig.flashinfer_max_size(self, world_size, ...)",
+        "VllmConfig._set_compile_ranges(self, *args)",
+    ),
+    *members(
+        "vllm.ir.ops:",
+        "fused_add_rms_norm.torch_op(x, x_residual, weight, epsilon, variance_size)",
+        "rms_norm.torch_op(x, weight, epsilon, variance_size)",
+    ),
+    f"{_LAYERS}.fused_allreduce_gemma_rms_norm:fused_allreduce_gemma_rms_norm(hidden_states, residual, norm)",
+    f"{_LAYERS}.fusion.quant_activation:"
+    "QuantizedActivation(data=, scale=, orig_dtype=, orig_shape=, quant_key=, ...)",
+    *members(
+        f"{_LAYERS}.quantization.utils.quant_utils:",
+        "kFp8Dynamic128Sym",
+        "kFp8DynamicTokenSym",
+        "kFp8StaticTensorSym",
+        "kNvfp4Dynamic",
+    ),
+    "vllm.model_executor.model_loader.utils:finalize_model_weights(model, *args)",
+    "vllm.models.common.ops.fused_allreduce_rms_norm:fused_allreduce_rms_norm(hidden_states, residual, norm)",
+    *members("vllm.triton_utils:", "tl", "triton"),
+    *members(
+        "vllm.utils.torch_utils:",
+        "LayerNameType",
+        "_resolve_layer_name(layer_name, ...)",
+        "direct_register_custom_op(op_name, op_func, fake_impl=, target_lib=, tags=, ...)",
+    ),
+    *members(
+        f"{_MOE}:",
+        "MoERunner._encode_layer_name(self, ...)",
+        "MoERunner._forward_impl(self, hidden_states, router_logits, shared_experts_input, input_ids, ...)",
+        "MoERunner.forward(self, hidden_states, router_logits, input_ids, shared_experts_input)",
+        "RoutedExperts.forward_modular",
+        "RoutedExperts.forward_monolithic",
+        "RoutedScaleMode.OUTPUT_FP16_GUARD",
+    ),
+    *members(
+        f"{_MOE}.modular_kernel:",
+        "FusedMoEExperts.post_gemm2_hook",
+        "FusedMoEKernel.supports_deferred_moe_finalize(self, ...)",
+    ),
+    *members(
+        f"{_MOE}.moe_output:",
+        "UnfinalizedMoEOutput(gemm2_permuted, expert_weights, expanded_idx_to_permuted_idx, "
+        "route_major=, ...)",
+        "route_major_moe_output(routes, topk_weights, topk_ids, expert_map)",
+    ),
+    f"{_MOE}.router.zero_expert_router:ZeroExpertRouter",
+    f"{_MOE}.runner.moe_runner:get_layer_from_name(layer_name, ...)",
 )
+
+# Importing this helper imports all of Qwen3.5, so it is checked and wrapped only for the models that do.
+QUANT_HELPER_MODULE = "vllm.models.qwen3_5.nvidia.ops.fused_allreduce_norm_quant"
+QUANT_HELPER = f"{QUANT_HELPER_MODULE}:fused_allreduce_gemma_rms_norm_quant"
+QUANT_HELPER_SEAM = f"{QUANT_HELPER}(hidden_states, residual, weight, eps, scale, key)"
+
+
+def why_kept_apart(vllm_config: Any) -> str | None:
+    """The setting, if any, that gives vLLM's allreduce op a second job, which a fused op would not do."""
+    if vllm_config.parallel_config.use_ubatching:
+        return "micro-batching needs each allreduce on its own. Leave out --enable-dbo and --ubatch-size."
+    if "vllm::all_reduce" in (vllm_config.compilation_config.splitting_ops or ()):
+        return "splitting_ops needs each allreduce on its own. Take vllm::all_reduce out of it."
+    return None
 
 
 def install(vllm_config: Any, options: EngineOptions) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kFp8Dynamic128Sym,
     kFp8DynamicTokenSym,
     kFp8StaticTensorSym,
     kNvfp4Dynamic,
@@ -58,10 +59,13 @@ def wrap_norm_quant(stock: Helper, lookup: Lookup) -> Helper:
         hidden_states: Tensor, residual: Tensor, weight: Tensor, eps: float, scale: Tensor | None, key: Any
     ) -> Any:
         comm = _serving(lookup, hidden_states, residual, weight)
-        quant = _format_of(key, scale)
-        if comm is None or quant is None:
+        if comm is None:
             return stock(hidden_states, residual, weight, eps, scale, key)
+        quant = _format_of(key, scale)
         result = comm.all_reduce_norm(hidden_states, residual, weight.data, eps, weight_bias=1.0, quant=quant)
+        if quant is None:
+            # The model then passes the norm on, and its linear layer quantises that.
+            return None, result.norm, result.residual
         activation = QuantizedActivation(
             data=result.quant,
             scale=scale if quant.kind == "static_fp8" else result.scale,
@@ -77,6 +81,8 @@ def wrap_norm_quant(stock: Helper, lookup: Lookup) -> Helper:
 def _format_of(key: Any, scale: Tensor | None) -> Quant | None:
     if key == kFp8DynamicTokenSym:
         return Quant.token_fp8()
+    if key == kFp8Dynamic128Sym:
+        return Quant.group_fp8("column")  # as the CUTLASS kernel reads the scales
     if scale is None or scale.numel() != 1 or scale.dtype != torch.float32:
         return None
     if key == kFp8StaticTensorSym:

@@ -3,8 +3,6 @@
 import collections
 import functools
 import importlib
-import inspect
-import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,17 +12,18 @@ from typing import Any
 import torch
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 from vllm.compilation.passes.utility.noop_elimination import NoOpEliminationPass
+from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.model_loader import utils as loader
-from vllm.platforms import current_platform
 
 import engine_plugin._ops  # noqa: F401  (a graph from the compile cache calls these ops by name)
 from engine_plugin.communicator import Communicator
+from engine_plugin.engines._hooks import around, missing_seams
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.vllm._state import logger, options_of, tp_communicator
 
-from . import _helpers, _moe
+from . import QUANT_HELPER, QUANT_HELPER_MODULE, QUANT_HELPER_SEAM, _helpers, _moe, why_kept_apart
 from ._moe_support import why_not
 from ._pass import NormFusionPass
 
@@ -42,27 +41,18 @@ _enabled = _Enabled()
 
 def install(vllm_config: Any, options: EngineOptions) -> None:
     split_at = vllm_config.compilation_config.splitting_ops or ()
-    # Both settings give vLLM's allreduce op a second job, which a fused op would not do.
-    kept = vllm_config.parallel_config.use_ubatching or "vllm::all_reduce" in split_at
-    if kept:
-        logger.info(
-            "tpfuse: no fusion, since micro-batching or splitting_ops needs each allreduce on its own"
-        )
+    kept = why_kept_apart(vllm_config)
     _enabled.norm = options.fuse_norm and not kept
     _enabled.moe = options.fuse_moe and not kept and not any("vllm::moe_forward" in op for op in split_at)
-    manager = pkgutil.resolve_name(current_platform.get_pass_manager_cls())
-    if _enabled.norm and not issubclass(manager, PostGradPassManager):
-        raise RuntimeError(
-            f"tpfuse cannot add its compiler pass to {manager.__name__}, this platform's pass manager. "
-            'Set "fuse_norm": false to run without it.'
-        )
     _set_hooks()
+    _drop_flashinfers_range(vllm_config)
 
 
 @functools.cache
 def _set_hooks() -> None:
     PostGradPassManager.configure = _with_our_pass(PostGradPassManager.configure)
-    MoERunner.forward = wrapped(MoERunner.forward, _moe.wrap_forward)
+    MoERunner.forward = _moe.wrap_forward(MoERunner.forward)
+    around(VllmConfig, "_set_compile_ranges", _set_compile_ranges)
     loader.finalize_model_weights = _then_adopt(loader.finalize_model_weights)
     _replace("vllm.model_executor.layers.fused_moe.moe_output:route_major_moe_output", _moe.wrap_route_major)
     for name, weight_bias in (
@@ -75,16 +65,19 @@ def _set_hooks() -> None:
 
 
 @functools.cache
-def _replace_quant_helper(module: str) -> None:
-    wrap = functools.partial(_helpers.wrap_norm_quant, lookup=_norm_communicator)
-    _replace(f"{module}:fused_allreduce_gemma_rms_norm_quant", wrap)
+def _replace_quant_helper() -> None:
+    # The start-up check covers this for Qwen3.5 itself, but cannot foresee a drafter or a derived model.
+    if problems := missing_seams([QUANT_HELPER_SEAM]):
+        logger.warning("tpfuse: %s, so its calls are left to vLLM", *problems)
+    else:
+        _replace(QUANT_HELPER, functools.partial(_helpers.wrap_norm_quant, lookup=_norm_communicator))
 
 
 def _replace(name: str, wrap: Wrap) -> None:
     """Wrap the function "module:name", there and in every module that has imported it by name."""
     home, _, attribute = name.partition(":")
     stock = getattr(importlib.import_module(home), attribute)
-    ours = wrapped(stock, wrap)
+    ours = wrap(stock)
     for module in list(sys.modules.values()):
         # Not `vars`, which would make a lazily imported module load.
         names = object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
@@ -92,20 +85,26 @@ def _replace(name: str, wrap: Wrap) -> None:
             names[attribute] = ours
 
 
-def wrapped(stock: Callable[..., Any], wrap: Wrap) -> Any:
-    """`wrap(stock)`, unless `stock` has arguments that the wrapper does not know and so would drop."""
-    ours = wrap(stock)
-    known = list(inspect.signature(ours, follow_wrapped=False).parameters)
-    theirs = inspect.signature(stock).parameters
-    # Another plugin's wrapper may pass everything on.
-    passes_on = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in theirs.values())
-    if list(theirs) != known and not passes_on:
-        raise RuntimeError(
-            f"tpfuse cannot hook {stock.__qualname__}: it takes ({', '.join(theirs)}), "
-            f"not ({', '.join(known)}). "
-            'Set "fuse_norm" and "fuse_moe" to false to run without the fusions.'
-        )
-    return ours
+def _set_compile_ranges(original: Callable[..., None], vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    """Each copy of the config, such as a drafter's, works the ranges out again."""
+    original(vllm_config, *args, **kwargs)
+    _drop_flashinfers_range(vllm_config)
+
+
+def _drop_flashinfers_range(vllm_config: Any) -> None:
+    """vLLM compiles a model twice, the second time for the batches that its own allreduce fusion can take.
+
+    Our pass leaves it only padded NVFP4 rows, so for any other model the two graphs are the same.
+    """
+    compilation, model = vllm_config.compilation_config, vllm_config.model_config
+    if not (_enabled.norm and compilation.pass_config.fuse_allreduce_rms and options_of(vllm_config)):
+        return
+    max_bytes = compilation.pass_config.flashinfer_max_size(vllm_config.parallel_config.tensor_parallel_size)
+    if max_bytes is None or model is None or model.is_nvfp4_quantized():
+        return
+    max_tokens = max_bytes // (model.get_hidden_size() * model.dtype.itemsize)
+    if max_tokens in compilation.compile_ranges_endpoints[:-1]:
+        compilation.compile_ranges_endpoints.remove(max_tokens)
 
 
 def _norm_communicator() -> Communicator | None:
@@ -136,9 +135,8 @@ def _then_adopt(finalize: Callable[..., None]) -> Callable[..., None]:
 
 def adopt(model: torch.nn.Module) -> None:
     """Finish the set-up for a loaded model, which has imported its helpers and chosen its experts."""
-    # Importing this helper imports all of Qwen3.5, so it is wrapped only where a model did.
-    if (module := "vllm.models.qwen3_5.nvidia.ops.fused_allreduce_norm_quant") in sys.modules:
-        _replace_quant_helper(module)
+    if _enabled.norm and QUANT_HELPER_MODULE in sys.modules:
+        _replace_quant_helper()
     if not _enabled.moe or tp_communicator() is None:
         return
     verdicts: collections.Counter[str | None] = collections.Counter()

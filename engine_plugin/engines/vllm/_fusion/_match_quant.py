@@ -1,7 +1,9 @@
 """Finding the activation quantisations in a graph: vLLM's compiled ops, and what `QuantFP8` traces to."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
@@ -106,7 +108,34 @@ def _is_dynamic_scale(scale: object, x: Node) -> bool:
     magnitudes = operand(largest, aten.amax.default, [-1], True) or operand(
         operand(largest, aten.unsqueeze.default, -1), aten.amax.default, [-1]
     )
-    return operand(magnitudes, aten.abs.default) is x
+    return operand(_before_nan_to_zero(magnitudes), aten.abs.default) is x
+
+
+def _before_nan_to_zero(node: Any) -> Any:
+    """The `x` of `x.nan_to_num(0, posinf=inf)`, or else `node`.
+
+    vLLM does that to a group's magnitudes on CUDA. It changes only the scale of a row that is NaN either way.
+    """
+    choices, x = [], node
+    while isinstance(x, Node) and x.target is aten.where.self:
+        condition, replacement, x = x.args
+        choices.append((condition, replacement))
+    if len(choices) != 3:
+        return node
+    (is_inf, for_inf), (is_negative_inf, _), (is_nan, for_nan) = choices
+    tested = (
+        before_float(operand(is_inf, aten.eq.Scalar, math.inf)),
+        before_float(operand(is_negative_inf, aten.eq.Scalar, -math.inf)),
+        operand(is_nan, aten.isnan.default),
+    )
+    return x if tested == (x, x, x) and (_constant(for_inf), _constant(for_nan)) == (math.inf, 0) else node
+
+
+def _constant(node: Any) -> Any:
+    """The number that a tensor is filled with, or None."""
+    if node.target is aten.scalar_tensor.default:
+        return node.args[0]
+    return node.args[1] if node.target is aten.full.default else None
 
 
 def _column_major_copy(scale: Node, division: Node) -> Node | None:

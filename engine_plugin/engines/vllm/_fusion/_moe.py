@@ -128,11 +128,11 @@ def _moe_norm(
     **sink: Any,
 ) -> _Outputs:
     source = _run_experts(hidden_states, router_logits, input_ids, layer_name)
-    return torch.ops.tpfuse.moe_finalize_norm.default(**source, **sink)  # type: ignore[no-any-return]
+    return torch.ops.tpfuse._unordered_moe_finalize_norm.default(**source, **sink)  # type: ignore[no-any-return]
 
 
 def _moe_norm_fake(hidden_states: Tensor, *_: Any, **sink: Any) -> _Outputs:
-    return torch.ops.tpfuse.all_reduce_norm.default(hidden_states, **sink)  # type: ignore[no-any-return]
+    return torch.ops.tpfuse._unordered_all_reduce_norm.default(hidden_states, **sink)  # type: ignore[no-any-return]
 
 
 _library = torch.library.Library("tpfuse", "FRAGMENT")

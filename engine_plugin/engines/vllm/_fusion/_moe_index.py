@@ -9,8 +9,8 @@ from vllm.triton_utils import tl, triton
 
 _BLOCK = 1024
 
-# CUDA graphs hold these addresses, so no entry is ever dropped.
-_counts: dict[tuple[torch.device, int], torch.Tensor] = {}
+# From the shortest to the longest. CUDA graphs hold these addresses, so no table is ever dropped.
+_tables: dict[torch.device, list[torch.Tensor]] = {}
 
 
 def route_index(expert_ids: torch.Tensor, expert_map: torch.Tensor | None) -> torch.Tensor:
@@ -25,13 +25,13 @@ def route_index(expert_ids: torch.Tensor, expert_map: torch.Tensor | None) -> to
 
 def _count_to(end: int, device: torch.device) -> torch.Tensor:
     # Made at the first forward pass: memory taken while the weights load is discarded by a deep sleep.
-    key = device, triton.next_power_of_2(end)
-    if key not in _counts:
-        count = torch.arange(key[1], dtype=torch.int32, device=device)
+    tables = _tables.setdefault(device, [])
+    if not tables or len(tables[-1]) < end:
+        table = torch.arange(triton.next_power_of_2(end), dtype=torch.int32, device=device)
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return count[:end]  # Filled only when this graph replays, so of no use to any other call.
-        _counts[key] = count
-    return _counts[key][:end]
+            return table[:end]  # Filled only when this graph replays, so of no use to any other call.
+        tables.append(table)
+    return tables[-1][:end]
 
 
 @triton.jit(do_not_specialize=["routes"])  # type: ignore[untyped-decorator]

@@ -105,7 +105,7 @@ class NormFusionPass(InductorPass):  # type: ignore[misc]
         }
         if collective.target is torch.ops.vllm.all_reduce.default:
             x = shaped(collective.args[0], -1, width)
-            return _call(graph, torch.ops.tpfuse.all_reduce_norm.default, x, **sink)
+            return _call(graph, torch.ops.tpfuse._unordered_all_reduce_norm.default, x, **sink)
         return _call(graph, torch.ops.tpfuse.vllm_moe_norm.default, *collective.args, **sink)
 
 

@@ -1,6 +1,7 @@
 """Traces the norm and quantisation layers of vLLM, runs the compiler passes, and runs the result."""
 
 import contextlib
+import copy
 import functools
 from unittest import mock
 
@@ -14,10 +15,12 @@ from vllm import _custom_ops
 from vllm.compilation.passes.inductor_pass import InductorPass, pass_context
 from vllm.compilation.passes.ir.inplace_functionalization import VllmIRInplaceFunctionalizationPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
+from vllm.config import CompilationConfig
 from vllm.config.utils import Range
 from vllm.distributed import get_ep_group, get_tp_group
 from vllm.distributed import tensor_model_parallel_all_reduce as all_reduce
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.quantization import input_quant_fp8
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
@@ -269,14 +272,28 @@ for form in ("native", "cuda"):
 
 
 @contextlib.contextmanager
-def _as_on_cuda():
+def as_on_cuda():
     with mock.patch.object(type(fp8_utils.current_platform), "is_cuda_alike", lambda _: True):
         yield
 
 
 def _check(name, dtype, config, **options):
-    with _as_on_cuda() if "cuda" in name or name == "packed" else contextlib.nullcontext():
+    with as_on_cuda() if "cuda" in name or name == "packed" else contextlib.nullcontext():
         return check_graph(config, LAYERS[name], dtype, **options)
+
+
+class _CudaPlatform:
+    def __getattr__(self, name):
+        return getattr(fp8_utils.current_platform, name)
+
+    def is_cuda(self):
+        return True
+
+
+def traced_for_cuda(name, dtype, config, **options):
+    """`QuantFP8` traces to other ops on CUDA than on a CPU."""
+    with mock.patch.object(input_quant_fp8, "current_platform", _CudaPlatform()):
+        return _check(name, dtype, config, **options)
 
 
 def pass_order(config):
@@ -284,6 +301,22 @@ def pass_order(config):
     manager.configure(config)
     with pass_context(Range(1, 1024)):
         return {"passes": [type(step).__name__ for step in manager.passes], "uuid": manager.uuid()}
+
+
+def compile_ranges(config):
+    """The ends of the ranges where vLLM's own allreduce fusion is on, and takes up to 16 tokens."""
+
+    def endpoints(is_nvfp4):
+        model = mock.Mock(dtype=torch.bfloat16)
+        model.get_hidden_size.return_value, model.is_nvfp4_quantized.return_value = HIDDEN, is_nvfp4
+        passes = {"fuse_allreduce_rms": True, "fi_allreduce_fusion_max_size_mb": 16 * HIDDEN * 2 / 2**20}
+        other = copy.copy(config)
+        other.model_config = model
+        other.compilation_config = CompilationConfig(pass_config=passes, compile_ranges_endpoints=[8])
+        other._set_compile_ranges()
+        return other.compilation_config.compile_ranges_endpoints[:-1]
+
+    return {"bf16": endpoints(False), "nvfp4": endpoints(True)}
 
 
 def fp4_layouts(config):
@@ -309,6 +342,10 @@ CHECKS = {f"graph/{name}": functools.partial(_check, name, dtype) for name, dtyp
     "fp32/token_native": functools.partial(_check, "token_native", torch.float32),
     "inductor/column_native": functools.partial(_check, "column_native", torch.bfloat16, generate_code=True),
     "inductor/fp4_128x4": functools.partial(_check, "fp4_128x4", torch.bfloat16, generate_code=True),
+    "cuda_trace/row": functools.partial(traced_for_cuda, "row_native", torch.bfloat16),
+    "cuda_trace/column": functools.partial(traced_for_cuda, "column_native", torch.float16),
+    "cuda_trace/fp32": functools.partial(traced_for_cuda, "row_native", torch.float32),
     "pass_order": pass_order,
+    "compile_ranges": compile_ranges,
     "fp4_layouts": fp4_layouts,
 }

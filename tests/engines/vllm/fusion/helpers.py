@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import sys
 
-import pytest
 import torch
 from vllm.distributed import tensor_model_parallel_all_reduce as all_reduce
 from vllm.model_executor.layers.fused_allreduce_gemma_rms_norm import fused_allreduce_gemma_rms_norm
@@ -12,10 +11,19 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.models.common.ops.fused_allreduce_rms_norm import fused_allreduce_rms_norm
 
-from engine_plugin.engines.vllm._fusion._helpers import wrap_norm
-from engine_plugin.engines.vllm._fusion._hooks import adopt, wrapped
+from engine_plugin.engines.vllm._fusion._hooks import adopt
 from engine_plugin.engines.vllm._state import tp_communicator
-from tests.engines.vllm.fusion.graphs import TENSOR, TOKEN, difference, fp4, fp8, inputs, norm_layer
+from tests.engines.vllm.fusion.graphs import (
+    GROUP,
+    TENSOR,
+    TOKEN,
+    as_on_cuda,
+    difference,
+    fp4,
+    fp8,
+    inputs,
+    norm_layer,
+)
 
 
 def counted(call):
@@ -47,22 +55,17 @@ def check_quant(key, scale, make, config):
     (activation, *ours), operations = counted(
         lambda: module.fused_allreduce_gemma_rms_norm_quant(x, residual, norm.weight, 1e-6, scale, key)
     )
-    assert (activation.quant_key, activation.orig_shape, activation.orig_dtype) == (key, x.shape, x.dtype)
-    errors = map(difference, (*ours, activation.data, activation.scale), (*expected, *make()(ours[0])))
-    return {"operations": operations, "error": max(errors)}
-
-
-def changed_helper(config):
-    def helper(hidden_states, residual, norm, scale):
-        raise AssertionError("never called")
-
-    with pytest.raises(RuntimeError) as refusal:
-        wrapped(helper, functools.partial(wrap_norm, lookup=tp_communicator, weight_bias=0.0))
-    return str(refusal.value)
+    if make is None:
+        assert activation is None
+    else:
+        assert (activation.quant_key, activation.orig_shape, activation.orig_dtype) == (key, x.shape, x.dtype)
+        with as_on_cuda():
+            expected = (*expected, *make()(ours[0]))
+        ours += [activation.data, activation.scale]
+    return {"operations": operations, "error": max(map(difference, ours, expected))}
 
 
 CHECKS = {
-    "changed_helper": changed_helper,
     "helper/norm": check_norm,
     "helper/no_residual": functools.partial(check_norm, with_residual=False),
     "helper/gemma": functools.partial(check_norm, kind=GemmaRMSNorm),
@@ -71,5 +74,9 @@ CHECKS = {
         check_quant, quant_utils.kFp8StaticTensorSym, 0.01, fp8("cuda", TENSOR, 0.01)
     ),
     "helper/token": functools.partial(check_quant, quant_utils.kFp8DynamicTokenSym, None, fp8("cuda", TOKEN)),
+    "helper/block": functools.partial(
+        check_quant, quant_utils.kFp8Dynamic128Sym, None, fp8("cuda", GROUP, column_major_scales=True)
+    ),
+    "helper/int8": functools.partial(check_quant, quant_utils.kInt8DynamicTokenSym, None, None),
     "helper/fp4": functools.partial(check_quant, quant_utils.kNvfp4Dynamic, 300.0, fp4()),
 }

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe import FusedMoEFactory, MoERunner, Rou
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
 from engine_plugin.engines.vllm._fusion._hooks import adopt
-from engine_plugin.engines.vllm._fusion._moe_index import _local_routes
+from engine_plugin.engines.vllm._fusion._moe_index import _local_routes, route_index
 from engine_plugin.engines.vllm._state import logger
 from tests.engines.vllm.fusion.graphs import HIDDEN, TOKEN, compiled, difference, fp8, norm_layer
 from tests.engines.vllm.fusion.helpers import counted
@@ -156,6 +156,13 @@ def compile_index_kernel(config):
     return len(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"])
 
 
+def smaller_batch_makes_no_table(config):
+    """Or a graph that is captured with no warm-up at its own size would make one in each layer."""
+    route_index(torch.empty(64, 2), None)
+    with mock.patch.object(torch, "arange", side_effect=AssertionError):
+        return route_index(torch.empty(9, 2), None).flatten().tolist()
+
+
 SCALED = {"routed_scaling_factor": 2.5, "routed_scale_mode": RoutedScaleMode.OUTPUT}
 CASES = {
     "plain": {},
@@ -175,5 +182,5 @@ CASES = {
     "unsharded": {"tp_size": 1},
     "unreduced": {"reduce_results": False},
 }
-CHECKS = {"index_kernel": compile_index_kernel}
+CHECKS = {"index_kernel": compile_index_kernel, "index_table": smaller_batch_makes_no_table}
 CHECKS |= {f"moe/{name}": functools.partial(check_layer, **options) for name, options in CASES.items()}

@@ -1,0 +1,151 @@
+"""Counts the allreduces of one forward pass, and says why some are not fused.
+
+It watches the calls that start-up makes, so it does not matter whether the compiler pass ran or its result
+came from a cache. A CUDA graph replays the calls that its capture made.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
+from vllm.config import CompilationMode
+from vllm.distributed.device_communicators import flashinfer_all_reduce
+from vllm.distributed.parallel_state import get_pp_group
+from vllm.forward_context import get_forward_context, is_forward_context_available
+
+from engine_plugin.communicator import Communicator
+from engine_plugin.engines._fusion_report import FusionReport
+from engine_plugin.engines._hooks import around
+from engine_plugin.engines._options import EngineOptions
+from engine_plugin.engines.vllm._fusion import why_kept_apart
+from engine_plugin.strategies._exchanges import HIERARCHICAL
+
+_FLASHINFER = "flashinfer"
+_NO_REMEDY = "No option changes that."
+
+
+class _Call(NamedTuple):
+    method: str
+    elements: int
+    fallback: str = ""  # the communicator's reason, if none of its kernels served the whole call
+
+
+class CallRecorder:
+    """Records the allreduces of each forward pass, until `close`."""
+
+    def __init__(self, communicator: Communicator) -> None:
+        self._dispatcher = communicator._dispatcher
+        self._spans_hosts = HIERARCHICAL in communicator.strategies
+        self._passes: list[list[_Call]] = []
+        self._is_in_call = False
+        self._hooks = contextlib.ExitStack()
+        around(self._dispatcher, "run", self._run)
+        self._hooks.callback(delattr, self._dispatcher, "run")
+        # vLLM's own fused kernel does not go through the group's allreduce.
+        if flashinfer_all_reduce.fi_ar_available:
+            module = flashinfer_all_reduce.flashinfer_comm
+            self._hooks.callback(setattr, module, "allreduce_fusion", module.allreduce_fusion)
+            around(module, "allreduce_fusion", self._run_flashinfer)
+
+    @property
+    def has_seen_a_pass(self) -> bool:
+        return bool(self._passes)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def report(self, vllm_config: Any, options: EngineOptions, model: Any) -> FusionReport:
+        # A drafter's pass has fewer calls, and so has one that replays graphs. Of the whole passes, the
+        # smallest batch is the most like decode.
+        calls = max(
+            reversed(self._passes),
+            key=lambda calls: (len(calls), -sum(call.elements for call in calls)),
+            default=[],
+        )
+        everywhere = _why_no_site_is_fused(vllm_config, options, model)
+        ends_stage = None if get_pp_group().is_last_rank else len(calls) - 1
+        return FusionReport.of(
+            self._why_not_fused(call, everywhere, index == ends_stage) for index, call in enumerate(calls)
+        )
+
+    def _why_not_fused(self, call: _Call, everywhere: str | None, ends_stage: bool) -> str | None:
+        if call.method == _FLASHINFER:
+            return "tpfuse left them to vLLM, whose FlashInfer kernel fuses them instead."
+        if call.method.endswith("_norm"):
+            return self._why_several_kernels(call.fallback)
+        if ends_stage:
+            reason = f"the norm that follows is in the next pipeline stage. {_NO_REMEDY}"
+        else:
+            reason = everywhere or (
+                "what follows is not an RMSNorm, or a residual add and an RMSNorm, in a form that is safe "
+                f"to fuse. {_NO_REMEDY}"
+            )
+        return f"only the MoE finalize is fused, since {reason}" if call.method == "moe_finalize" else reason
+
+    def _why_several_kernels(self, fallback: str) -> str | None:
+        if fallback == "the plan prefers the backend":
+            return "the plan prefers vLLM's own allreduce at this size. `tpfuse tune` times them again."
+        if fallback == "first seen under capture":
+            return "they were captured with no eager call before. Keep cudagraph_num_of_warmups above 0."
+        if fallback:
+            return f"no single kernel serves them ({fallback}). `tpfuse doctor` shows what this group can do."
+        if self._spans_hosts:
+            return "the norm follows the sum across hosts. Keep each group in one host or NVLink domain."
+        return None
+
+    def _run(self, original: Callable[..., Any], request: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        before = self._dispatcher.fallbacks.copy()
+        with self._calls_of_this_pass() as calls:
+            results = original(request, inputs, *args, **kwargs)
+        fallback = "; ".join(self._dispatcher.fallbacks - before)
+        calls.append(_Call(request[0], inputs[0].numel(), fallback))
+        return results
+
+    def _run_flashinfer(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._calls_of_this_pass() as calls:
+            calls.append(_Call(_FLASHINFER, (args[0] if args else kwargs["input"]).numel()))
+            return original(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _calls_of_this_pass(self) -> Iterator[list[_Call]]:
+        """The list to add a call to. It is not kept if the call is part of another, or of no forward pass."""
+        context = get_forward_context() if is_forward_context_available() else None
+        # An encoder of images or sound runs in no context, or in one without a batch.
+        has_batch = context is not None and (context.batch_descriptor or context.attn_metadata)
+        if self._is_in_call or not has_batch:
+            yield []
+            return
+        # vLLM makes a context for each pass. Holding on to one would keep its tensors alive.
+        calls = vars(context).setdefault("tpfuse_calls", [])
+        if not calls:
+            self._passes.append(calls)
+        self._is_in_call = True
+        try:
+            yield calls
+        finally:
+            self._is_in_call = False
+
+
+def _why_no_site_is_fused(vllm_config: Any, options: EngineOptions, model: Any) -> str | None:
+    """Why the compiler pass does not see this model's plain allreduces, or None if it does."""
+    if not options.fuse_norm:
+        return 'the option "fuse_norm" is false. Set it to true.'
+    if reason := why_kept_apart(vllm_config):
+        return reason
+    compilation = vllm_config.compilation_config
+    compilable = [module for module in model.modules() if isinstance(module, TorchCompileWithNoGuardsWrapper)]
+    not_compiled = f"vLLM does not compile this model, and it calls no fused helper there. {_NO_REMEDY}"
+    if not compilable:
+        return not_compiled
+    if vllm_config.model_config.enforce_eager:
+        return "--enforce-eager turns off torch.compile, where the norm is fused. Leave that flag out."
+    if compilation.mode != CompilationMode.VLLM_COMPILE:
+        if compilation.use_breakable_cudagraph:
+            return "breakable CUDA graphs turn off torch.compile. Set VLLM_USE_BREAKABLE_CUDAGRAPH=0."
+        return f"the compilation mode is {CompilationMode(compilation.mode).name}. Pass -cc.mode=3."
+    if compilation.backend != "inductor":
+        return f"the compilation backend is {compilation.backend}. Pass -cc.backend=inductor."
+    if not compilation.ir_enable_torch_wrap:
+        return "the compiler sees no whole norms. Pass -cc.ir_enable_torch_wrap=true."
+    return not_compiled if all(getattr(module, "do_not_compile", True) for module in compilable) else None
