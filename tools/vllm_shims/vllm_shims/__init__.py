@@ -35,6 +35,7 @@ _BY_MACHINE = {
         "TRITON_INTERPRET": "1",
         "VLLM_CPU_CI_ENV": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "1800",  # with no warm-up, the first step compiles the model
         "VLLM_TARGET_DEVICE": "cpu",
     },
     "one_gpu": {
