@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from sglang.kernels.fused_op import BaseFusedOp
 from sglang.srt.arg_groups import choices
-from sglang.srt.distributed import bootstrap
+from sglang.srt.distributed import bootstrap, parallel_state
 from sglang.srt.distributed.device_communicators import pynccl
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
@@ -25,6 +25,8 @@ from sglang.srt.runtime_context import get_exec
 def apply() -> None:
     bootstrap._bind_threads_if_cpu = lambda device: None  # it wants a NUMA node for each rank
     pynccl.NCCLLibrary = _no_nccl
+    # With a CUDA build of torch, it would ask for the GPU's.
+    parallel_state.get_current_device_stream_fast = torch.cpu.current_stream
     BaseFusedOp._resolve_forward_method = lambda op: op.forward_native
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda backend: 1  # DP attention pads with it
     choices.DETERMINISTIC_ATTENTION_BACKEND_CHOICES.append("torch_native")
