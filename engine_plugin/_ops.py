@@ -2,12 +2,13 @@
 
 An op names its communicator, so that a compiled graph can be cached across processes. It returns only new
 tensors. The `_norm` ops always return five, with no elements in those that were not asked for.
+The compiler keeps their calls in program order.
 
 Each op has a private twin, `_unordered_<name>`, which the compiler takes for pure, as it does an engine's own
 allreduce. It is for graph passes that replace such an allreduce, after the effect tokens have been threaded.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,7 +16,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from engine_plugin.strategies._buffers import allocator
+from engine_plugin._torch import allocator, keep_in_order
 from engine_plugin.strategies._operation import OUTPUTS, Inputs, Request, Scalars, examine
 from engine_plugin.strategies._shards import GATHER, SCATTER, result_shape
 
@@ -52,33 +53,6 @@ _Tuple = tuple[Any, ...]  # a Request, Inputs or Scalars, as a plain tuple
 _library = torch.library.Library("tpfuse", "DEF")
 
 
-def call(
-    comm: str,
-    request: Request,
-    inputs: Inputs,
-    scalars: Scalars,
-    out: Mapping[str, Tensor] | None,
-    strategy: str | None,
-) -> list[Any]:
-    """What a communicator's method does under torch.compile."""
-    x, index, weights, shared, bias, pre_weight, residual, weight, quant_scale = inputs
-    source: tuple[object, ...] = (x,)
-    if request.method.startswith("moe_"):
-        source = (x, *(() if index is None else (index,)), weights, shared, scalars.routed_scale)
-    op = getattr(torch.ops.tpfuse, request.method)
-    if request.method.endswith("_norm"):
-        sink = (residual, weight, scalars.eps, comm, scalars.weight_bias, bias, pre_weight)
-        quant = (request.quant, request.layout, quant_scale)
-        returned = op(*source, *sink, *quant, ",".join(request.outputs), strategy)
-        has_scale = "quant" in request.outputs and request.quant != "static_fp8"
-        results = {name: returned[OUTPUTS.index(name)] for name in (*request.outputs, *["scale"] * has_scale)}
-    else:
-        results = {"sum": op(*source, comm, strategy)}
-    for name, buffer in (out or {}).items():
-        results[name] = buffer.copy_(results[name])
-    return [results.get(name) for name in OUTPUTS]
-
-
 def _named(comm: str) -> Any:
     if (communicator := communicators.get(comm)) is None:
         raise ValueError(f"comm: no open communicator is named {comm!r}")
@@ -87,7 +61,7 @@ def _named(comm: str) -> Any:
 
 def _run(comm: str, request: _Tuple, inputs: _Tuple, scalars: _Tuple, strategy: str | None) -> Any:
     communicator = _named(comm)
-    results = communicator._call(request, inputs, scalars, None, strategy)
+    results = communicator._call(request, inputs, scalars, None, strategy, True)
     if not request[0].endswith("_norm"):
         return results[0]
     empty, dtype = allocator(communicator.device.index), inputs[0].dtype
@@ -127,6 +101,7 @@ def _register(method: str, schema: str, run: Callable[..., Any], pretend: Callab
         _library.define(name + schema)
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"tpfuse::{name}", pretend, lib=_library)
+    keep_in_order(getattr(torch.ops.tpfuse, method).default)
 
 
 def _define(method: str, arguments: str, returns: str) -> None:
@@ -139,7 +114,7 @@ def _define(method: str, arguments: str, returns: str) -> None:
 
 def _define_sharded(method: str) -> None:
     def run(x: Tensor, dim: int, comm: str, strategy: str | None = None) -> Any:
-        return _named(comm)._call_sharded(method, x, dim, strategy)
+        return _named(comm)._call_sharded(method, x, dim, strategy, True)
 
     def pretend(x: Tensor, dim: int, comm: str, strategy: str | None = None) -> Tensor:
         return x.new_empty(result_shape(method, x, dim, _named(comm).world_size, x.device))

@@ -1,10 +1,40 @@
 """Making sure that a caller's tensor has its values at its address, which is all that a kernel sees of it."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 
 from engine_plugin import _torch
+
+_PLAIN_TYPES = (Tensor, Parameter)
+
+
+def plain_key(tag: object, tensors: Iterable[Any]) -> tuple[object, ...] | None:
+    """The tag with the tensors' shapes, dtypes and devices, if each is None or a kernel can take it as it is.
+
+    Every eager call pays for this, so it is one pass that asks torch as little as it can.
+    """
+    key = [tag]
+    try:
+        for tensor in tensors:
+            if tensor is None:
+                key.append(None)
+                continue
+            if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or not tensor.is_contiguous():
+                return None
+            if (size := tensor.nbytes) and not tensor.data_ptr():
+                return None
+            offset = tensor.storage_offset()
+            if tensor.untyped_storage().nbytes() < (size + offset * tensor.itemsize if offset else size):
+                return None
+            # A meta tensor has no address, so the index tells the devices apart, and is quicker to hash.
+            key += tensor.shape, tensor.dtype, tensor.get_device() if size else tensor.device
+    except RuntimeError:  # it has no storage, or no shape
+        return None
+    return tuple(key)
 
 
 def in_memory(name: str, tensor: object) -> Tensor:
@@ -29,10 +59,8 @@ def unwrapped(name: str, tensor: object) -> Tensor:
         advice = "; pass its to_local()" if hasattr(tensor, "to_local") else ""
         raise TypeError(f"{name} must be a tensor with memory of its own, not a {kind}{advice}")
     tensor = (tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)).detach()
-    needed, held = (
-        tensor.storage_offset() * tensor.itemsize + extent(tensor),
-        tensor.untyped_storage().nbytes(),
-    )
+    needed = tensor.storage_offset() * tensor.itemsize + extent(tensor)
+    held = tensor.untyped_storage().nbytes()
     if tensor.numel() and held < needed:
         raise TypeError(
             f"{name} is a Tensor whose storage was freed or shrunk: it needs {needed} bytes, and has {held}"

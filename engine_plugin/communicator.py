@@ -11,8 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from engine_plugin import _ops
+from engine_plugin import _ops, _tracing
 from engine_plugin._files import validated
+from engine_plugin._tensors import unwrapped
+from engine_plugin._torch import count_dispatch_modes, is_tracing
 from engine_plugin._version import __version__
 from engine_plugin.config import Config
 from engine_plugin.errors import CollectiveError, CollectiveTimeout
@@ -237,7 +239,7 @@ class Communicator:
         """By rank, the same view of each rank's symmetric tensor. Ordering accesses to them is up to you."""
         with self._lock:
             self._require_usable()
-            return self._endpoint.symmetric().memory.peers(tensor)
+            return self._endpoint.symmetric().memory.peers(unwrapped("tensor", tensor))
 
     def capture(self) -> AbstractContextManager[CapturedGraphs]:
         """Collective. Around graph captures, it lets large calls read the peers' inputs with no copy."""
@@ -364,21 +366,25 @@ class Communicator:
         scalars: tuple[float, float, float],
         out: Mapping[str, Tensor] | None,
         strategy: str | None,
+        in_op: bool = False,
     ) -> list[Any]:
         """Takes what `Dispatcher.run` does."""
-        if is_dynamo_compiling():
-            return _ops.call(self.name, Request(*request), Inputs(*inputs), Scalars(*scalars), out, strategy)
+        if is_dynamo_compiling() or (count_dispatch_modes() and not in_op and is_tracing()):
+            call = Request(*request), Inputs(*inputs), Scalars(*scalars)
+            return _tracing.call(self.name, self.device, *call, out, strategy)
         with self._lock:
-            if self._unusable or (self._channel is not None and self._channel.status[0]):
+            if self._unusable or self._endpoint.failure():
                 self._require_usable()
             if self._marks_ranges:
                 with torch.cuda.nvtx.range(f"tpfuse.{request[0]}"):
                     return self._dispatcher.run(request, inputs, scalars, out, strategy)
             return self._dispatcher.run(request, inputs, scalars, out, strategy)
 
-    def _call_sharded(self, method: str, x: Tensor, dim: int, strategy: str | None) -> Tensor:
-        if is_dynamo_compiling():
-            return cast(Tensor, getattr(torch.ops.tpfuse, method)(x, dim, self.name, strategy))
+    def _call_sharded(
+        self, method: str, x: Tensor, dim: int, strategy: str | None, in_op: bool = False
+    ) -> Tensor:
+        if is_dynamo_compiling() or (count_dispatch_modes() and not in_op and is_tracing()):
+            return _tracing.call_sharded(self.name, self.device, method, x, dim, strategy)
         with self._lock, torch.cuda.nvtx.range(f"tpfuse.{method}") if self._marks_ranges else nullcontext():
             self._require_usable()
             return self._endpoint.shards.run(method, x, dim, strategy)

@@ -3,13 +3,15 @@
 A tensor that is not goes through a local copy, so no rank's addresses or strides decide anything shared.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from itertools import combinations
 
 import torch
 from torch import Tensor
 
 from engine_plugin._formats import BLOCK_SCALED
+from engine_plugin._tensors import extent, plain_key, unwrapped
+from engine_plugin._torch import is_known, is_zero_tensor
 from engine_plugin.kernels._spec import PACK_BYTES
 from engine_plugin.strategies._operation import OUTPUTS, Inputs, Operation, require
 
@@ -17,39 +19,75 @@ Outputs = list[Tensor | None]  # by place in OUTPUTS
 
 SCALE = OUTPUTS.index("scale")
 
-_Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # of shape, strides and dtype
-# What Inductor's generated code allocates with. It skips torch's dispatcher, most of an allocation's cost.
-_empty_on_current_gpu: _Allocator = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
-
-def allocator(gpu: int | None) -> _Allocator:
-    """The quickest way to make a tensor on that GPU, or on the CPU, until torch's current device changes."""
-    if gpu is not None and gpu == torch._C._cuda_getDevice():
-        return _empty_on_current_gpu
-    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
-    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-
-def check_out(
+def take_out(
     operation: Operation, out: Mapping[str, Tensor], device: torch.device, is_named: bool
 ) -> Outputs:
-    """The caller's buffers, by place. A call with one output takes `out` itself, not a mapping."""
+    """The memory of the caller's buffers, by place."""
+    key = plain_key(tuple(out), out.values()) if type(out) is dict else None
+    if key not in operation.good_buffers:
+        check_out(operation, out, device, is_named)
+        out = {output: _destination(_name(output, is_named), tensor) for output, tensor in out.items()}
+        if key is not None:
+            operation.good_buffers.add(key)
+    if len(out) > 1:
+        require_apart(out)
+    return [out.get(output) for output in OUTPUTS]
+
+
+def check_out(operation: Operation, out: Mapping[str, Tensor], device: torch.device, is_named: bool) -> None:
+    """All that needs no address. A call with one output takes `out` itself, not a mapping."""
     layouts = {OUTPUTS[place]: layout for place, layout in operation.layouts}
-    if not isinstance(out, Mapping):
-        raise TypeError(f"out must map output names to tensors, not be a {type(out).__name__}")
+    require_mapping(out)
     for output, tensor in out.items():
-        name = f"out[{output!r}]" if is_named else "out"
+        name = _name(output, is_named)
         if output not in layouts:
             raise ValueError(f"{name} is not among this call's outputs: {', '.join(layouts)}")
         require(name, tensor, device, (layouts[output].dtype,), layouts[output].shape)
-        if not tensor.is_contiguous() and any(
-            n > 1 and s == 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
-        ):
+        if _is_expanded(tensor):
             raise ValueError(f"{name} is an expanded view, whose elements share memory")
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if is_known(stride == 0) and is_known(size > 1):
+            return not is_known(tensor.numel() == 0)
+    return False
+
+
+def require_mapping(out: object) -> None:
+    if not isinstance(out, Mapping):
+        raise TypeError(f"out must map output names to tensors, not be a {type(out).__name__}")
+
+
+def require_apart(out: Mapping[str, Tensor]) -> None:
+    """Strided buffers may interleave, as the halves of a wider tensor's rows do."""
     for (first, a), (second, b) in combinations(out.items(), 2):
-        if a.is_contiguous() and b.is_contiguous() and overlap(a, b):
+        if overlap(a, b) and _share_memory(a, b):
             raise ValueError(f"out[{first!r}] and out[{second!r}] overlap")
-    return [out.get(output) for output in OUTPUTS]
+
+
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    """For tensors whose extents meet. It is exact for columns of the same rows, and never wrongly true."""
+    if (a.is_contiguous() and b.is_contiguous()) or a.data_ptr() == b.data_ptr():
+        return a.numel() > 0 and b.numel() > 0
+    if not (a.dim() == b.dim() == 2 and a.stride(1) == b.stride(1) == 1):
+        return False
+    pitch, gap = a.stride(0) * a.itemsize, b.data_ptr() - a.data_ptr()
+    return 0 < pitch == b.stride(0) * b.itemsize and (
+        gap % pitch < a.shape[1] * a.itemsize or -gap % pitch < b.shape[1] * b.itemsize
+    )
+
+
+def _name(output: str, is_named: bool) -> str:
+    return f"out[{output!r}]" if is_named else "out"
+
+
+def _destination(name: str, tensor: Tensor) -> Tensor:
+    tensor = unwrapped(name, tensor)
+    if is_zero_tensor(tensor):
+        raise TypeError(f"{name} must be a tensor with memory of its own, not a ZeroTensor")
+    return tensor
 
 
 def packed(tensor: Tensor) -> Tensor:
@@ -71,7 +109,7 @@ def writable(operation: Operation, inputs: Inputs, given: Outputs) -> Outputs:
         takes_strides = place == SCALE and operation.signature.sink.quant not in BLOCK_SCALED
         if not takes_strides and (not tensor.is_contiguous() or tensor.data_ptr() % PACK_BYTES):
             return False
-        return all(
+        return not tensor.is_neg() and all(
             other is None
             or not overlap(tensor, other)
             or (any(other is candidate for candidate in elementwise) and _is_same_memory(tensor, other))
@@ -84,23 +122,19 @@ def writable(operation: Operation, inputs: Inputs, given: Outputs) -> Outputs:
     ]
 
 
-def deliver(results: Sequence[Tensor | None], given: Outputs) -> Outputs:
-    return [
-        result if buffer is None or buffer is result or result is None else buffer.copy_(result)
-        for result, buffer in zip(results, given, strict=True)
-    ]
+def deliver(results: Outputs, given: Outputs, out: Mapping[str, Tensor]) -> Outputs:
+    """Fill the buffers that no kernel wrote, and put the caller's own objects among the results."""
+    for place, buffer in enumerate(given):
+        if buffer is not None:
+            if (result := results[place]) is not buffer and result is not None:
+                buffer.detach().copy_(result)
+            results[place] = out[OUTPUTS[place]]
+    return results
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
     """Whether the two tensors' extents meet. Interleaved views count as meeting."""
-    return a.data_ptr() < _end(b) and b.data_ptr() < _end(a)
-
-
-def _end(tensor: Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.data_ptr() + tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (last + 1) * tensor.itemsize
+    return a.data_ptr() < b.data_ptr() + extent(b) and b.data_ptr() < a.data_ptr() + extent(a)
 
 
 def _is_same_memory(a: Tensor, b: Tensor) -> bool:

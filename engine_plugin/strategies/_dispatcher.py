@@ -12,6 +12,7 @@ from torch import Tensor
 
 from engine_plugin import reference
 from engine_plugin._formats import Layout
+from engine_plugin._tensors import plain_key
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels._spec import Signature, SinkSpec
 from engine_plugin.quant import Quant
@@ -35,6 +36,7 @@ from engine_plugin.strategies._operation import (
     Request,
     Scalars,
     as_floats,
+    as_plain,
     examine,
 )
 from engine_plugin.strategies._plan import Plan, kind_of
@@ -108,20 +110,21 @@ class Dispatcher:
         strategy: str | None,
     ) -> Outputs:
         """Takes a Request, Inputs and Scalars, or plain tuples like them, which are quicker to make."""
-        try:
-            key = (request, *[t if t is None else (t.shape, t.dtype, t.device) for t in inputs])
-            operation = self._operations[key]
-        except (KeyError, AttributeError, TypeError):
+        if (key := plain_key(request, inputs)) is None:
+            inputs = as_plain(request[0], inputs, self.device)
+            key = plain_key(request, inputs)
+        if (operation := self._operations.get(key)) is None:
             operation = examine(Request(*request), Inputs(*inputs), self.device)
             if len(self._operations) >= _REMEMBERED_OPERATIONS:
                 self._operations.clear()
-            self._operations[key] = operation
+            if key is not None:
+                self._operations[key] = operation
         routed_scale, eps, weight_bias = scalars
         if not (type(routed_scale) is type(eps) is type(weight_bias) is float):
             scalars = as_floats(scalars)
         method = request[0]
         given = (
-            None if out is None else _buffers.check_out(operation, out, self.device, method.endswith("_norm"))
+            None if out is None else _buffers.take_out(operation, out, self.device, method.endswith("_norm"))
         )
 
         mode, registry, buffers = "eager", None, given
@@ -136,14 +139,14 @@ class Dispatcher:
         if route.kernel is not None:
             results = route.kernel.run(inputs, scalars, buffers, registry if route.claims else None)
         elif route.strategy != _GENERAL:
-            results = self._through_backend(operation, route, Inputs(*inputs), Scalars(*scalars), given)
+            results = self._through_backend(operation, route, _detached(inputs), Scalars(*scalars), given)
         else:
-            results = self._in_torch(operation, Inputs(*inputs), Scalars(*scalars), strategy)
+            results = self._in_torch(operation, _detached(inputs), Scalars(*scalars), strategy)
             self.methods[ALL_REDUCE.method] -= 1
         self.methods[method] += 1
         if route.reason:
             self.fallbacks[route.reason] += 1
-        return results if given is None else _buffers.deliver(results, given)
+        return results if out is None or given is None else _buffers.deliver(results, given, out)
 
     def enter_stream(self) -> bool:
         """Order this call after the earlier ones. Is torch's current stream capturing?"""
@@ -232,7 +235,6 @@ class Dispatcher:
         self, operation: Operation, route: _Route, inputs: Inputs, scalars: Scalars, given: Outputs | None
     ) -> Outputs:
         partial = inputs.x if route.before is None else cast(Tensor, route.before.run(inputs, scalars)[0])
-        partial = partial.contiguous()
         if route.strategy == HIERARCHICAL:
             total = cast(Summer, self.hierarchy).all_reduce(partial)
         else:
@@ -243,7 +245,7 @@ class Dispatcher:
             total = self.backend.exact_all_reduce(partial) if is_exact else self.backend.all_reduce(partial)
         if route.after is None:
             return [total, None, None, None, None]
-        return route.after.run(inputs._replace(x=total), scalars, given)
+        return route.after.run(inputs._replace(x=total.contiguous()), scalars, given)
 
     def _backends_own_norm(
         self, sink: SinkSpec, partial: Tensor, inputs: Inputs, scalars: Scalars
@@ -296,6 +298,11 @@ class Dispatcher:
             self._bad_token.zero_()
             return found - 1
         return None if self.launcher is None else self.launcher.channel.take_bad_token()
+
+
+def _detached(inputs: tuple[Any, ...]) -> Inputs:
+    """Through torch's own steps a result would get a gradient, and a wrong one."""
+    return Inputs._make([t.detach() if t is not None and t.requires_grad else t for t in inputs])
 
 
 def _around_backend(signature: Signature) -> tuple[Signature | None, Signature | None]:

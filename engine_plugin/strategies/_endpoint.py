@@ -175,8 +175,13 @@ class Endpoint:
 
     def failure(self) -> CollectiveError | None:
         """Reads only host memory."""
-        parts = filter(None, (self.channel, *self._companions))
-        return next(filter(None, (part.failure() for part in parts)), None)
+        # Every call asks, so this is kept quick.
+        if self.channel is not None and self.channel.status[0]:
+            return self.channel.failure()
+        for companion in self._companions:
+            if failure := companion.failure():
+                return failure
+        return None
 
     def set_timeout(self, seconds: float) -> None:
         for channel in self._channels:

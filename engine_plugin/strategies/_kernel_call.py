@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from engine_plugin._torch import allocator
 from engine_plugin.kernels._channel import Launch
 from engine_plugin.kernels._spec import PACK_BYTES
 from engine_plugin.strategies import _buffers
@@ -41,15 +42,17 @@ class KernelCall:
         given: Outputs | None = None,
         registry: Registry | None = None,
     ) -> Outputs:
-        """Writes to those `given` buffers that it can. With a registry, peers may read the input itself."""
+        """Writes to those `given` buffers that it can. With a registry, peers may read the input itself.
+
+        The inputs are contiguous.
+        """
         x = inputs[0]
         if self._is_ragged and x.nbytes % PACK_BYTES:
             return self._call_padded(x, scalars, registry)
         addresses = self._addresses
         for place in self._places:
-            tensor = inputs[place]
-            address = addresses[place] = tensor.data_ptr()
-            if address % PACK_BYTES or not tensor.is_contiguous():
+            address = addresses[place] = inputs[place].data_ptr()
+            if address % PACK_BYTES:
                 return self.run(
                     [None if t is None else _buffers.packed(t) for t in inputs], scalars, given, registry
                 )
@@ -59,7 +62,7 @@ class KernelCall:
             if given is None
             else _buffers.writable(self._operation, Inputs(*inputs), given)
         )
-        empty = _buffers.allocator(self._gpu)
+        empty = allocator(self._gpu)
         for place, shape, stride, dtype in self._outputs:
             if (result := results[place]) is None:
                 result = results[place] = empty(shape, stride, dtype)
@@ -80,6 +83,6 @@ class KernelCall:
     def _call_padded(self, x: Tensor, scalars: Sequence[float], registry: Registry | None) -> Outputs:
         """Kernels move whole packs, so a message with a ragged end is summed in a longer copy."""
         longer = x.new_zeros(x.numel() + -x.nbytes % PACK_BYTES // x.itemsize)
-        total = longer[: x.numel()].view(x.shape).copy_(x)
+        total = longer[: x.numel()].view(x.shape).copy_(x.detach())
         self.run(Inputs(longer), scalars, [longer, None, None, None, None], registry)
         return [total, None, None, None, None]

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from engine_plugin._formats import Layout, quantized_layouts
+from engine_plugin._tensors import in_memory, require_dense
+from engine_plugin._torch import is_known
 from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, Signature, SinkSpec, SourceSpec
 
 LARGEST_HIDDEN = 32768
@@ -49,20 +51,28 @@ class Operation:
     signature: Signature
     shape: torch.Size  # of the sum
     layouts: list[tuple[int, Layout]]  # each output that is written, by its place in OUTPUTS
-    obstacle: str  # why no kernel can serve it; empty if one can
     source_rows: int
     places: list[int]  # of the inputs that are given
     routes: dict[tuple[str, str | None], Any] = field(default_factory=dict)  # the dispatcher's
+    good_buffers: set[object] = field(default_factory=set)  # the keys of those that `out` has passed with
 
     @property
     def nbytes(self) -> int:
         return self.shape.numel() * self.signature.dtype.itemsize
 
+    @property
+    def obstacle(self) -> str:
+        """Why no kernel can serve it; empty if one can."""
+        return _obstacle(self.signature)
+
 
 def examine(request: Request, inputs: Inputs, device: torch.device) -> Operation:
-    """Raise a TypeError or ValueError that names the argument, or describe the call."""
+    """Raise a TypeError or ValueError that names the argument, or describe the call.
+
+    It also runs while tracing, so it must not turn a size into an int, as `len` of a tensor does.
+    """
     kind = request.method.removesuffix("_norm")
-    name = {"all_reduce": "x", "moe_finalize": "rows", "moe_reduce": "experts"}[kind]
+    name = argument_names(request.method)[0]
     x = inputs.x
     require(name, x, device, None if request.method == "all_reduce" else DTYPES)
     source, shape = SourceSpec(), x.shape
@@ -78,9 +88,28 @@ def examine(request: Request, inputs: Inputs, device: torch.device) -> Operation
         layouts |= {"scale": scale} if scale else {}
     placed = [(place, layouts[output]) for place, output in enumerate(OUTPUTS) if output in layouts]
     given = [place for place, tensor in enumerate(inputs) if tensor is not None]
-    return Operation(
-        signature, shape, placed, _obstacle(signature), 0 if kind == "all_reduce" else len(x), given
+    source_rows = 0 if kind == "all_reduce" else x.shape[0]
+    return Operation(signature, shape, placed, source_rows, given)
+
+
+def argument_names(method: str) -> tuple[str, ...]:
+    """What the method's caller knows each of the Inputs as."""
+    x = "rows" if method.startswith("moe_finalize") else "experts" if method.startswith("moe_reduce") else "x"
+    weights = "scales" if x == "experts" else "weights"
+    return x, "index", weights, "shared", "bias", "pre_weight", "residual", "weight", "quant's scale"
+
+
+def as_plain(method: str, inputs: Sequence[Any], device: torch.device) -> Inputs:
+    """Contiguous tensors on that device, with their values at their addresses."""
+    return Inputs._make(
+        None if tensor is None else require(name, in_memory(name, tensor), device, None).contiguous()
+        for name, tensor in zip(argument_names(method), inputs, strict=True)
     )
+
+
+def require_outputs(outputs: tuple[str, ...]) -> None:
+    if not outputs or any(output not in OUTPUTS[:4] for output in outputs):
+        raise ValueError(f"outputs must name some of {OUTPUTS[:4]}, not {outputs}")
 
 
 def as_floats(scalars: Sequence[Any]) -> Scalars:
@@ -98,8 +127,7 @@ def require(
     shape: Sequence[int | str] | None = None,
 ) -> Tensor:
     """In `shape`, a word stands for any size."""
-    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, not {type(tensor).__name__}")
+    tensor = require_dense(name, tensor)
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the communicator's device is {device}")
     if dtypes is not None and tensor.dtype not in dtypes:
@@ -108,7 +136,7 @@ def require(
     if shape is not None and (
         tensor.dim() != len(shape)
         or any(
-            not isinstance(wanted, str) and wanted != size
+            not isinstance(wanted, str) and is_known(wanted != size)
             for wanted, size in zip(shape, tensor.shape, strict=True)
         )
     ):
@@ -125,7 +153,7 @@ def _examine_moe(kind: str, inputs: Inputs, device: torch.device) -> tuple[Sourc
         if weights is not None:
             require("weights", weights, device, weight_dtypes, index.shape)
         source = SourceSpec(kind, top_k=index.shape[1], wide_index=index.dtype == torch.int64)
-        shape = torch.Size((len(index), x.shape[1]))
+        shape = torch.Size((index.shape[0], x.shape[1]))
     else:
         require("experts", x, device, None, ("experts", "tokens", "hidden"))
         require("scales", weights, device, weight_dtypes, x.shape[:2])
@@ -138,10 +166,9 @@ def _examine_moe(kind: str, inputs: Inputs, device: torch.device) -> tuple[Sourc
 def _examine_sink(
     request: Request, inputs: Inputs, shape: torch.Size, name: str, device: torch.device
 ) -> SinkSpec:
+    require_outputs(request.outputs)
     outputs, dtype = frozenset(request.outputs), inputs.x.dtype
-    if not outputs or not outputs <= set(OUTPUTS[:4]):
-        raise ValueError(f"outputs must name some of {OUTPUTS[:4]}, not {request.outputs}")
-    if not shape or shape[-1] == 0:
+    if not shape or is_known(shape[-1] == 0):
         raise ValueError(
             f"{name} must have a last dimension that is not empty, not shape {list(inputs.x.shape)}"
         )

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from engine_plugin._formats import round_up
+from engine_plugin._tensors import in_memory, plain_key
+from engine_plugin._torch import is_known
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._channel import Launch
@@ -34,15 +36,19 @@ _LARGEST_SHARD_PACKS = 1 << 31
 _REMEMBERED_ROUTES = 4096
 
 
+def require_dim(dim: object) -> None:
+    if not isinstance(dim, int):
+        raise TypeError(f"dim must be an int, not {type(dim).__name__}")
+
+
 def result_shape(method: str, x: Tensor, dim: int, world: int, device: torch.device) -> tuple[int, ...]:
     """Raises a TypeError or ValueError that names the argument."""
     require("x", x, device, None)
-    if not isinstance(dim, int):
-        raise TypeError(f"dim must be an int, not {type(dim).__name__}")
+    require_dim(dim)
     if not -x.dim() <= dim < x.dim():
         raise ValueError(f"dim is {dim}, but x has shape {list(x.shape)}")
     shape = list(x.shape)
-    if method == SCATTER and shape[dim] % world:
+    if method == SCATTER and is_known(shape[dim] % world != 0):
         raise ValueError(f"x has shape {shape}, whose dimension {dim} does not divide among {world} ranks")
     shape[dim] = shape[dim] * world if method == GATHER else shape[dim] // world
     return tuple(shape)
@@ -101,10 +107,11 @@ class Shards:
         self._routes.clear()
 
     def run(self, method: str, x: Tensor, dim: int, strategy: str | None) -> Tensor:
-        dispatcher, route = self._dispatcher, self.route(method, x, dim, strategy)
+        key = plain_key((method, dim, strategy), (x,)) if type(dim) is int and x is not None else None
+        if key is None or x.is_conj():
+            x = in_memory("x", x).contiguous()
+        dispatcher, route = self._dispatcher, self._routes.get(key) or self.route(method, x, dim, strategy)
         is_capturing = dispatcher.enter_stream()
-        if x.is_conj() or x.is_neg():  # a view whose bytes are not its values
-            x = x.resolve_conj().resolve_neg()
         if route.kernel is None:
             dispatcher.require_backend(is_capturing)
             result = self._through_backend(method, x.detach(), dim % x.dim())
@@ -119,13 +126,15 @@ class Shards:
         return result
 
     def route(self, method: str, x: Tensor, dim: int, strategy: str | None) -> _Route:
-        try:
-            return self._routes[method, x.shape, x.dtype, x.device, dim, strategy]
-        except (KeyError, AttributeError, TypeError):
+        """`x` has passed `in_memory`."""
+        require_dim(dim)
+        key = plain_key((method, dim, strategy), (x,))
+        if (route := self._routes.get(key)) is None:
             route = self._new_route(method, x, dim, strategy)
-        if len(self._routes) >= _REMEMBERED_ROUTES:
-            self._routes.clear()
-        self._routes[method, x.shape, x.dtype, x.device, dim, strategy] = route
+            if len(self._routes) >= _REMEMBERED_ROUTES:
+                self._routes.clear()
+            if key is not None:
+                self._routes[key] = route
         return route
 
     def _new_route(self, method: str, x: Tensor, dim: int, forced: str | None) -> _Route:

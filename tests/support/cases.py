@@ -22,8 +22,8 @@ def config(ctx, **options):
     return Config(**defaults | options)
 
 
-def new_communicator(ctx, backend=None, **options):
-    return Communicator(ctx.group, ctx.device, config(ctx, **options), _backend=backend)
+def new_communicator(ctx, backend=None, name=None, **options):
+    return Communicator(ctx.group, ctx.device, config(ctx, **options), name=name, _backend=backend)
 
 
 def communicator(ctx, **options):

@@ -1,0 +1,153 @@
+"""What a communicator's methods do under torch.compile or torch.export: check the arguments, and call an op.
+
+The ops take no `out`, so its buffers are checked here and filled by a copy. An exception from traced code
+would reach the caller as one of the compiler's, so a graph with a bad buffer raises when it is run instead.
+"""
+
+from collections.abc import Mapping
+from itertools import combinations
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from engine_plugin._tensors import require_dense
+from engine_plugin._torch import keep_in_order
+from engine_plugin.strategies._buffers import check_out, require_apart, require_mapping
+from engine_plugin.strategies._operation import (
+    OUTPUTS,
+    Inputs,
+    Request,
+    Scalars,
+    argument_names,
+    as_floats,
+    examine,
+    require,
+    require_outputs,
+)
+from engine_plugin.strategies._shards import require_dim
+
+
+def call(
+    comm: str,
+    device: torch.device,
+    request: Request,
+    inputs: Inputs,
+    scalars: Scalars,
+    out: Mapping[str, Tensor] | None,
+    strategy: str | None,
+) -> list[Any]:
+    tensors = [
+        None if tensor is None else _input(name, tensor, device)
+        for name, tensor in zip(argument_names(request.method), inputs, strict=True)
+    ]
+    require_outputs(request.outputs)
+    if not all(isinstance(value, float) for value in scalars):
+        scalars = as_floats(scalars)
+    out = {} if out is None else _checked(request, tensors, out)
+
+    x, index, weights, shared, bias, pre_weight, residual, weight, quant_scale = tensors
+    source: tuple[object, ...] = (x,)
+    if request.method.startswith("moe_"):
+        choices = (index,) if request.method.startswith("moe_finalize") else ()
+        source = (x, *choices, weights, shared, scalars.routed_scale)
+    op = getattr(torch.ops.tpfuse, request.method)
+    if request.method.endswith("_norm"):
+        sink = (residual, weight, scalars.eps, comm, scalars.weight_bias, bias, pre_weight)
+        quant = (request.quant, request.layout, quant_scale)
+        returned = op(*source, *sink, *quant, ",".join(request.outputs), strategy)
+        has_scale = "quant" in request.outputs and request.quant != "static_fp8"
+        results = {name: returned[OUTPUTS.index(name)] for name in (*request.outputs, *["scale"] * has_scale)}
+    else:
+        results = {"sum": op(*source, comm, strategy)}
+
+    buffers = [buffer.detach() if buffer.requires_grad else buffer for buffer in out.values()]
+    if len(out) > 1:
+        torch.ops.tpfuse._fill(buffers, [results[name] for name in out], ",".join(out))
+    else:
+        for name, buffer in zip(out, buffers, strict=True):
+            buffer.copy_(results[name])
+    return [out[name] if name in out else results.get(name) for name in OUTPUTS]
+
+
+def call_sharded(
+    comm: str, device: torch.device, method: str, x: Tensor, dim: int, strategy: str | None
+) -> Tensor:
+    require_dim(dim)
+    return cast(Tensor, getattr(torch.ops.tpfuse, method)(_input("x", x, device), dim, comm, strategy))
+
+
+def _input(name: str, value: object, device: torch.device) -> Tensor:
+    """Detached, since eager results have no gradient either."""
+    tensor = require(name, value, device, None)
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _checked(request: Request, inputs: list[Any], out: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """`out`, or no buffers if the graph will have raised before it gets to fill them."""
+    require_mapping(out)
+    is_named = request.method.endswith("_norm")
+    buffers = [require_dense(f"out[{name!r}]" if is_named else "out", out[name]) for name in out]
+    twice = [f"{first},{second}" for first, second in combinations(list(out), 2) if out[first] is out[second]]
+    described = (request.method, ",".join(request.outputs), request.quant, request.layout)
+    arguments = (*described, inputs, buffers, ",".join([str(name) for name in out]), "".join(twice[:1]))
+    if not out or torch.ops.tpfuse._is_out_refused(*arguments).shape[0] == 0:
+        return out
+    torch.ops.tpfuse._refuse_out(*arguments)
+    return {}
+
+
+def _check_out(
+    method: str,
+    outputs: str,
+    quant: str,
+    layout: str,
+    inputs: list[Any],
+    buffers: list[Tensor],
+    names: str,
+    twice: str,
+) -> None:
+    """Raises what the eager call would. `twice` names two outputs that were given one buffer, if any were."""
+    device = inputs[0].device
+    operation = examine(Request(method, tuple(outputs.split(",")), quant, layout), Inputs(*inputs), device)
+    check_out(operation, dict(zip(names.split(","), buffers, strict=False)), device, method.endswith("_norm"))
+    if twice:
+        raise ValueError("out[{!r}] and out[{!r}] overlap".format(*twice.split(",")))
+
+
+def _is_out_refused(*arguments: Any) -> Tensor:
+    """The answer is the result's length, which is all that traced code can read of it."""
+    try:
+        _check_out(*arguments)
+    except (TypeError, ValueError):
+        return torch.empty(1)
+    return torch.empty(0)
+
+
+def _refuse_out(*arguments: Any) -> Tensor:
+    _check_out(*arguments)
+    # The one fault that may not show by now, since the compiler is free to change a temporary's strides.
+    raise ValueError("out is an expanded view, whose elements share memory")
+
+
+def _fill(buffers: list[Tensor], results: list[Tensor], names: str) -> None:
+    """No guard covers addresses, so only the running graph can tell whether two views overlap."""
+    require_apart(dict(zip(names.split(","), buffers, strict=True)))
+    for buffer, result in zip(buffers, results, strict=True):
+        buffer.copy_(result)
+
+
+_CALL = (
+    "(str method, str outputs, str quant, str layout, Tensor?[] inputs, "
+    "Tensor[] buffers, str names, str twice)"
+)
+_library = torch.library.Library("tpfuse", "FRAGMENT")
+for _run, _schema, _pretend in (
+    (_is_out_refused, f"{_CALL} -> Tensor", _is_out_refused),
+    (_refuse_out, f"{_CALL} -> Tensor", lambda *_: torch.empty(0)),
+    (_fill, "(Tensor(a!)[] buffers, Tensor[] results, str names) -> ()", lambda *_: None),
+):
+    _library.define(_run.__name__ + _schema)
+    _library.impl(_run.__name__, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tpfuse::{_run.__name__}", _pretend, lib=_library)
+keep_in_order(torch.ops.tpfuse._refuse_out.default)
