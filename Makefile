@@ -23,10 +23,11 @@ format: .venv/.installed
 	$(BIN)/clang-format -i $(CSRC)
 
 # vLLM goes first, since it decides the version of torch.
-.venv/.installed: pyproject.toml tools/install_vllm.py tools/install_sglang.py
+.venv/.installed: pyproject.toml tools/install_vllm.py tools/install_sglang.py tools/install_compilers.py
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --upgrade pip
 	$(BIN)/python tools/install_vllm.py
 	$(BIN)/python tools/install_sglang.py
+	$(BIN)/python tools/install_compilers.py
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[dev]'
 	touch $@

@@ -1,4 +1,5 @@
 // Every PTX instruction and CUDA built-in that the kernels use. emulator/ptx.cuh replaces this header.
+// tests/core/test_machine_code.py checks that each guard, scope and order here reaches the machine code.
 #pragma once
 
 #include <types.cuh>
@@ -186,10 +187,13 @@ DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 // Multicast addresses, on sm_90 and later. No other instruction may touch one.
 
 // The only type that goes four to a vector is a float, which a store moves bit for bit.
+// The guard must be a branch: NVRTC 13.0 and older drop a predicate on this instruction, and always store.
 DEVICE void multicast_store(Pack* to_all, const Pack& pack, bool wanted) {
-  asm volatile(IF(5) "multimem.st.relaxed.sys.global.v4.f32 [%4], {%0, %1, %2, %3}; }" ::"r"(pack.word[0]),
-               "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]), "l"(to_all), "r"(u32(wanted))
-               : "memory");
+  if (wanted) {
+    asm volatile("multimem.st.relaxed.sys.global.v4.f32 [%4], {%0, %1, %2, %3};" ::"r"(pack.word[0]),
+                 "r"(pack.word[1]), "r"(pack.word[2]), "r"(pack.word[3]), "l"(to_all)
+                 : "memory");
+  }
 }
 
 #define MULTICAST_SUM(name, type)                                                             \
