@@ -6,9 +6,9 @@
 // reading it; call.cuh shows why nobody writes there again before that has landed.
 //
 // A multicast store lands on its sender too, who must await and empty that slot like any other. It goes
-// through an alias of the address that is polled and emptied, so an alias fence stands at each change of
-// address: before the store, which follows an earlier clear; after each poll that misses, so that a later one
-// must see the store; and before the clear.
+// through an alias of the address that is polled and emptied, so an alias fence stands between accesses that
+// must be ordered: before the store, which follows an earlier clear, and before the clear. The poll needs
+// none. It is concurrent with the store, so no fence would order the two, and it may see either value.
 #pragma once
 
 #include <call.cuh>
@@ -55,9 +55,6 @@ class Inbox {
       }
       bool complete = true;
       UNROLL for (u32 i = 0; i < kCount; ++i) complete &= !is_missing(packs[i]);
-      if constexpr (kMulticast) {
-        if (!complete) ptx::fence_aliases();
-      }
       return complete;
     };
     call_.wait(poll, [&] {

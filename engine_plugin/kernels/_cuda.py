@@ -24,10 +24,11 @@ class CudaRuntime(Runtime):
         self._index, self._arch, self._context = index, driver.facts.arch, driver.context
         if self._arch < OLDEST_ARCH:
             raise RuntimeError(f"the kernels need sm_{OLDEST_ARCH} or later, and this GPU is sm_{self._arch}")
+        _nvrtc.require_support(self._arch)
         self._nvrtc_version = _nvrtc.version()
         self._context_handle = int(self._context)
         self.dependent_launch = dependent_launch
-        self._attributes = [_dependent_launch()] if dependent_launch and self._arch >= 90 else []
+        self._attributes = [_remote_domain(), *[_dependent_launch()] * dependent_launch] * (self._arch >= 90)
         self._stream = 0
         # The stream of the last launch outside a capture (under 0), and in the latest capture (under its id).
         self._last_streams: dict[int, int] = {}
@@ -123,4 +124,12 @@ def _dependent_launch() -> Any:
     attribute = cuda.CUlaunchAttribute()
     attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _remote_domain() -> Any:
+    """A fence waits for all stores of its own domain, so compute beside a call must not share our domain."""
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN
+    attribute.value.memSyncDomain = cuda.CUlaunchMemSyncDomain.CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE
     return attribute

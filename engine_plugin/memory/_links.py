@@ -11,6 +11,7 @@ from engine_plugin.memory._driver import FabricInfo, Link
 # Mapping the workspace and the self-test then show whether there is one at all.
 _UNKNOWN: Link = "pcie"
 _CLUSTER_UUID_BYTES = 16
+_READ = 0  # pynvml's NVML_P2P_CAPS_INDEX_READ is a tuple, by mistake
 
 
 def nvml_links(own: str, others: Sequence[str]) -> list[Link]:
@@ -47,10 +48,10 @@ def _fabric(gpu: object) -> FabricInfo:
 def _link(own: str, other: str) -> Link:
     if _status(own, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK:
         return "nvlink"
-    writes = _status(own, other, pynvml.NVML_P2P_CAPS_INDEX_WRITE)
-    if writes == pynvml.NVML_P2P_STATUS_UNKNOWN:
-        return _UNKNOWN
-    return "pcie" if writes == pynvml.NVML_P2P_STATUS_OK else "none"
+    access = {_status(own, other, capability) for capability in (_READ, pynvml.NVML_P2P_CAPS_INDEX_WRITE)}
+    if access - {pynvml.NVML_P2P_STATUS_OK, pynvml.NVML_P2P_STATUS_UNKNOWN}:
+        return "none"
+    return _UNKNOWN if pynvml.NVML_P2P_STATUS_UNKNOWN in access else "pcie"
 
 
 def _status(own: str, other: str, capability: int) -> int:

@@ -36,6 +36,7 @@ class Machine:
     gpus: tuple  # by rank
     nvlink_island: int = 8
     pcie_island: int = 8
+    reads: bool = True  # over PCIe, wherever writes work
     nvml: str = "whole"  # or "missing", or "own GPU", as in a container that was given one
     hosts: tuple = ()
     fabrics: tuple = ()  # by rank
@@ -59,6 +60,7 @@ def discover_on(ctx, machine):
         island = {
             pynvml.NVML_P2P_CAPS_INDEX_NVLINK: machine.nvlink_island,
             pynvml.NVML_P2P_CAPS_INDEX_WRITE: machine.pcie_island,
+            0: machine.pcie_island if machine.reads else 1,
         }[capability]
         joined = first // island == second // island
         return pynvml.NVML_P2P_STATUS_OK if joined else pynvml.NVML_P2P_STATUS_NOT_SUPPORTED
@@ -115,6 +117,14 @@ MACHINES = {
             "kind": "none",
             "reason": "no peer access from rank 0 (GPU-aaaaaaaa) to rank 2 (GPU-eeeeeeee)",
             "islands": ((0, 1), (2,)),
+        },
+    ),
+    "writes but no reads": (
+        Machine((0, 1), nvlink_island=1, reads=False),
+        {
+            "kind": "none",
+            "reason": "no peer access from rank 0 (GPU-aaaaaaaa) to rank 1 (GPU-bbbbbbbb)",
+            "islands": ((0,), (1,)),
         },
     ),
     "shared": (Machine((0, 0, 0, 1)), {"kind": "shared", "ranks_per_gpu": 3}),
