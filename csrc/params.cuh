@@ -58,7 +58,8 @@ struct Params {
   Pack* norm_out;
   void* quant_out;
   void* scale_out;
-  const u64* registered;  // where each rank has the memory that holds `x`, or null
+  const u64* registered;  // null, or a row: where each rank has the memory that holds `x`, then a tag
+  u64 registered_tag;     // a row with another tag is another call's, unless its tag is zero
   u64 header;             // all but the epoch
   float routed_scale;
   float eps;

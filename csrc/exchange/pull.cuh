@@ -16,6 +16,9 @@ class Pull {
     UNROLL for (u32 rank = 0; rank < kKept; ++rank) {
       inputs_[rank] = reinterpret_cast<const Pack*>(params.registered ? params.registered[rank] : 0);
     }
+    // A released graph may still be replayed after its row has gone to another, and must then stage.
+    const u64 tag = params.registered ? params.registered[S::kWorld] : 0;
+    if (tag && tag != params.registered_tag) inputs_[0] = nullptr;
     // `x` may be a view into the memory that the table names, at the same place on every rank.
     if (inputs_[0]) start_ = params.x - reinterpret_cast<const Pack*>(params.registered[params.rank]);
     start_ += u64(params.first_row) * Tile<S>::kRowPacks;

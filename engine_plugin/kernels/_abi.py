@@ -21,7 +21,7 @@ def control_bytes(world: int) -> int:
 
 # Params, in its four parts.
 ADDRESSES = struct.Struct("<14Q")
-CALL_PARAMS = struct.Struct("<2Q3f3I")
+CALL_PARAMS = struct.Struct("<3Q3f3I")
 CHUNK_PARAMS = struct.Struct("<2Q4I")
 CHANNEL_PARAMS = struct.Struct(f"<{3 + 2 * LISTED_RANKS}Q2I2Q")
 PARAMS_BYTES = ADDRESSES.size + CALL_PARAMS.size + CHUNK_PARAMS.size + CHANNEL_PARAMS.size

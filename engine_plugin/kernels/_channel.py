@@ -37,12 +37,14 @@ class Launch:
         row: tuple[int, int] | None,
     ) -> None:
         """`row` is the number and address of a row of the graph table."""
-        table, header = 0, self.header
+        tag, table, header = 0, 0, self.header
         if row is not None:
-            table, header = row[1], header ^ (row[0] + 1)
+            tag, table, header = row[0] + 1, row[1], header ^ (row[0] % _abi.ROW_NUMBERS + 1)
         # Starred arguments would double the cost of this line.
         (scale, eps, bias), (down, across) = scalars, scale_strides
-        _pack_call(self._params, _CALL_OFFSET, table, header, scale, eps, bias, source_rows, down, across)
+        _pack_call(
+            self._params, _CALL_OFFSET, table, tag, header, scale, eps, bias, source_rows, down, across
+        )
         self._launch(self._prepared, self._arguments)
 
 

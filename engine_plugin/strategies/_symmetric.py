@@ -10,7 +10,7 @@ from engine_plugin.memory._symmetric import SymmetricMemory
 
 
 class SymmetricInputs:
-    """Each allocation has a table of its own, laid out like a row of the graph table."""
+    """Each allocation has a table of its own, laid out like a row of the graph table, with no tag."""
 
     def __init__(self, memory: SymmetricMemory) -> None:
         self.memory = memory
@@ -26,7 +26,7 @@ class SymmetricInputs:
         }
         if (found := self.memory.locate(tensor.data_ptr(), tensor.nbytes)) is not None:
             # A blocking copy: a kernel reads the table before its dependent-launch wait.
-            table = torch.tensor(found.addresses, dtype=torch.int64, device=tensor.device)
+            table = torch.tensor((*found.addresses, 0), dtype=torch.int64, device=tensor.device)
             self._tables[found.allocation] = tensor.data_ptr(), table
         return tensor
 

@@ -17,6 +17,7 @@ from engine_plugin.strategies._geometry import ladder
 from engine_plugin.strategies._selftest import NORM_SIGNATURE
 from engine_plugin.strategies._shards import SHARD_KERNELS
 from tests.support.cases import BF16, EXCHANGES, FP16, FP32
+from tests.support.machine_code import supported_archs
 
 QUANTIZED = frozenset({"residual", "quant"})
 SIGNATURES = [
@@ -101,7 +102,7 @@ def test_waits_have_a_clock_and_nothing_is_read_before_the_dependent_launch_wait
         if name.startswith("ld.") and ".param" not in name
     ]
     # A pull reads its row of the graph table, which only the host writes.
-    assert [name[-2:] for name in early] == ["64"] * (5 if exchange.endswith("pull") else 0)
+    assert [name[-2:] for name in early] == ["64"] * (6 if exchange.endswith("pull") else 0)
 
 
 @pytest.mark.parametrize("arch", [80, 90, 100, 120])
@@ -135,10 +136,11 @@ def test_the_switch_adds_in_the_messages_dtype_between_alias_fences(dtype, types
     ]
 
 
-def test_a_multicast_push_has_an_alias_fence_at_each_change_of_address():
+def test_a_multicast_push_has_alias_fences_before_its_store_and_its_clear_but_not_in_its_poll():
     wanted = ("multimem", "fence.proxy", "ld.relaxed.sys.global.v4", "st.relaxed.sys.global.v4")
     found = [name.split(".")[0] for name in instructions("multicast_push") if name.startswith(wanted)]
     assert [name for name, _ in itertools.groupby(found)] == ["fence", "multimem", "ld", "fence", "st"]
+    assert found.count("fence") == 2
 
 
 def test_blackwell_converts_to_fp4_in_hardware():
@@ -167,3 +169,14 @@ def test_python_and_the_kernels_agree_on_the_layouts():
         text=True,
         check=True,
     )
+
+
+@pytest.mark.parametrize(
+    ("arch", "needed"), [(103, "NVRTC 12.9 or"), (110, "NVRTC 13.0 or"), (130, "a newer NVRTC")]
+)
+def test_a_gpu_that_nvrtc_does_not_know_is_told_the_version_that_it_needs(arch, needed, monkeypatch):
+    known = supported_archs("12.8")
+    monkeypatch.setattr(_nvrtc.nvrtc, "nvrtcGetSupportedArchs", lambda: (0, known))
+    _nvrtc.require_support(120)
+    with pytest.raises(RuntimeError, match=f"this GPU is sm_{arch}, which needs {needed}.* is installed"):
+        _nvrtc.require_support(arch)

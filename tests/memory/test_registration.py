@@ -1,5 +1,6 @@
 """Graph buffers: which rows are filled, that they lead to the peers' own bytes, and that nothing is kept."""
 
+import logging
 import struct
 from contextlib import contextmanager
 
@@ -31,8 +32,10 @@ class Rank:
         return registration
 
     def addresses(self, row):
+        """As the kernel of the call that claimed the row sees them."""
         world = self.ctx.world
-        return struct.unpack(f"{world}Q", self.driver.read(row[1], 8 * world))
+        *addresses, tag = struct.unpack(f"{world + 1}Q", self.driver.read(row[1], 8 * (world + 1)))
+        return tuple(addresses) if tag in (0, row[0] + 1) else (0,) * world
 
     def assert_staged(self, row):
         assert self.addresses(row) == (0,) * self.ctx.world
@@ -258,6 +261,34 @@ def fill_the_table(ctx):
 
 def test_a_full_table_takes_three_votes_and_one_lookup_an_allocation(ranks):
     ranks.run(2, fill_the_table)
+
+
+def use_rows_again(ctx):
+    warnings = []
+    ctx.monkeypatch.setattr(
+        logging.getLogger("tpfuse"), "warning", lambda text, *args: warnings.append(text % args)
+    )
+    with registering(ctx) as rank:
+        tensor = rank.tensor()
+
+        def capture(calls, registered):
+            rank.registry.begin()
+            rows = [rank.claim(tensor) for _ in range(calls)]
+            return rows, rank.commit(registered, calls - registered)
+
+        (kept,), _ = capture(1, 1)
+        for _ in range(9):
+            rank.registry.release(capture(8192, 8192)[1])
+        assert not warnings
+        for calls, registered in ((ROWS, ROWS - 1), (3, 0)):
+            capture(calls, registered)
+        rank.assert_registered(kept, tensor)
+    return warnings
+
+
+def test_released_rows_are_used_again_and_a_full_table_warns_once(ranks):
+    for (warning,) in ranks.run(2, use_rows_again):
+        assert "the table of graph buffers is full, so 1 captured calls stage" in warning
 
 
 def capture_and_discard(ctx, rounds):

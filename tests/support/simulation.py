@@ -45,7 +45,7 @@ class Table:
     """A graph table. In one address space, every rank's input is already mapped."""
 
     def __init__(self, world):
-        self.rows = torch.zeros(256, world, dtype=torch.int64)
+        self.rows = torch.zeros(256, world + 1, dtype=torch.int64)
         self._claimed = [0] * world
 
     def registry(self, rank, runtime):
