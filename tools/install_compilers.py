@@ -1,4 +1,4 @@
-"""Install the older NVRTC releases that users have, each in a folder of its own, for the machine-code tests."""
+"""Install the NVRTC releases that users have, each in a folder of its own, for the machine-code tests."""
 
 import sys
 from pathlib import Path

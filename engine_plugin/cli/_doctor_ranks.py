@@ -11,9 +11,10 @@ from engine_plugin.cli._ranks import Launch, Rank, run_ranks
 from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import open_driver
-from engine_plugin.memory._topology import Topology, discover
+from engine_plugin.memory._topology import Topology
 from engine_plugin.memory._workspace import transports_for
 from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, HIERARCHICAL
+from engine_plugin.strategies._paths import find_paths
 from engine_plugin.strategies._plan import Plan, place_of
 
 _LINKS = {
@@ -24,7 +25,7 @@ _LINKS = {
 }
 _NO_PEER_ACCESS = (
     "Keep a group on one host and on one model of GPU, and let each rank see all of its GPUs. "
-    "`nvidia-smi topo -p2p w` shows which pairs have peer access."
+    "`nvidia-smi topo -p2p r` and `-p2p w` show which pairs have peer access."
 )
 _TRANSPORT_FIXES = {
     "fabric": "Run nvidia-imex on every host, and give the ranks' user an IMEX channel.",
@@ -68,7 +69,8 @@ def _findings(rank: Rank) -> Iterator[Finding]:
         fix = "Pass a working library with --nccl-library. With NCCL_DEBUG=INFO, NCCL says more."
         yield Finding("note" if machine["shared_gpu"] else "problem", "NCCL", machine["why_no_nccl"], fix)
     with contextlib.closing(open_driver(rank.device, rank.config.emulate)) as driver:
-        topology = discover(Bootstrap(None, rank.device), driver)
+        topology, _, turned_off = find_paths(Bootstrap(None, rank.device), driver, rank.config)
+    yield from (Finding("note", path, why) for path, why in turned_off.items())
     yield _topology(topology)
     has_islands = place_of(topology) == "islands"
     if (has_islands or topology.kind != "none") and rank.config.plan is not None:
@@ -140,6 +142,8 @@ def _try_transport(rank: Rank, transport: str) -> list[Finding]:
         working = [strategy for strategy in comm.strategies if strategy != BACKEND]
         findings = [Finding("ok", name, f"passed the self-test: {', '.join(working)}")]
         for part, reason in stats["refused"].items():
+            if part in ("pcie", "fabric"):  # The operator turned it off, which has a finding of its own.
+                continue
             if part == "multicast":  # Everything works without it.
                 fix = "It needs vmm or fabric, and NVIDIA's fabric manager. `multicast: false` skips it."
                 findings.append(Finding("note", f"{part} on {transport}", reason, fix))

@@ -83,6 +83,10 @@ class Channel:
         own, size = (rotated[0], buffer_bytes(workspace_bytes, len(by_rank))) if by_rank else (0, 0)
         addresses = self._state, self._device_status, own, *_listed(by_rank), *_listed(rotated)
         early = self.runtime.dependent_launch
+        self.buffers = (
+            own + _abi.control_bytes(len(by_rank)),
+            size,
+        )  # where the four start, and each one's size
         self._params = _abi.CHANNEL_PARAMS.pack(*addresses, size, self._rank, early, multicast)
         if by_rank:
             control_bytes = _abi.control_bytes(len(by_rank))

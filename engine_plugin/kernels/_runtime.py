@@ -47,6 +47,11 @@ class Runtime(ABC):
         self._cache = cache
         self._functions: dict[Kernel, Any] = {}
 
+    @property
+    def identity(self) -> str:
+        """Changes with the kernels' source and with the compiler."""
+        return key_of(source_hash(), self._compiler())
+
     def load(self, specs: Sequence[Kernel]) -> None:
         """Compile, or find in the cache, and load whichever of these are not loaded yet."""
         missing = [spec for spec in dict.fromkeys(specs) if spec not in self._functions]
@@ -62,7 +67,7 @@ class Runtime(ABC):
 
     def _binary(self, spec: Kernel) -> bytes:
         code = spec.code()
-        name = f"{spec.name}-{key_of(source_hash(), self._compiler(), code)}"
+        name = f"{spec.name}-{key_of(self.identity, code)}"
         return self._cache.read_or_make(name, lambda: self._compile(code))
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """Votes between the ranks of a process group, so that set-up reaches one verdict on all of them."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,8 +12,15 @@ from engine_plugin.errors import SetupError
 Value = TypeVar("Value")
 
 
+class _Aborted(BaseException):
+    """A peer has left the section. It is no Exception, so that no handler takes it for one step's failure."""
+
+
 class Bootstrap:
     """Every method is collective. A lost peer surfaces as the process group's own error."""
+
+    _open_sections = 0
+    _is_broken = False  # the group itself has failed, so another vote would only wait
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         group = dist.group.WORLD if group is None else group
@@ -25,8 +32,45 @@ class Bootstrap:
         self.rank: int = group.rank()
         self.size: int = group.size()
 
+    @property
+    def store(self) -> dist.Store:
+        """For telling the peers something without waiting for them."""
+        return self.group.get_group_store()
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, by rank."""
+        causes, values = self._round(None, value)
+        if any(causes):
+            raise (_Aborted if self._open_sections else SetupError)(_describe("set-up", causes))
+        return list(values)
+
+    @contextmanager
+    def section(self) -> Iterator[None]:
+        """Around a series of votes. If a rank raises between two of them, all ranks raise the same error."""
+        self._open_sections += 1
+        try:
+            yield
+            self.barrier()
+        except _Aborted as aborted:
+            raise SetupError(*aborted.args) from None
+        except Exception as error:
+            if self._is_broken or isinstance(error, SetupError):
+                raise
+            causes, _ = self._round(_cause(error), None)
+            if len(set(causes)) == 1:
+                raise
+            raise SetupError(_describe("set-up", causes)) from error
+        finally:
+            self._open_sections -= 1
+
+    def _round(self, cause: str | None, value: Value) -> tuple[Sequence[str | None], Sequence[Value]]:
+        """`cause` says why this rank is leaving its section."""
+        self._is_broken = True
+        causes, values = zip(*self._all_gather((cause, value)), strict=True)
+        self._is_broken = False
+        return causes, values
+
+    def _all_gather(self, value: Value) -> list[Value]:
         values: list[Any] = [None] * self.size
         # NCCL sends from the current device. Gloo fills its outputs on a thread of its own,
         # which may not write to tensors that were made in inference mode.
@@ -53,12 +97,12 @@ class Bootstrap:
             result = action()
         except Exception as error:
             failure = error
-        cause = None if failure is None else f"{type(failure).__name__}: {failure}"
+        cause = None if failure is None else _cause(failure)
         names, causes, results = zip(*self.gather((name, cause, result if share else None)), strict=True)
         if len(set(names)) > 1:
             raise SetupError(f"the ranks are at different steps: {by_rank(names)}") from failure
-        if failed := [f"on {ranks}: {text}" for text, ranks in grouped(causes).items() if text is not None]:
-            raise SetupError(f"{name} failed {'; '.join(failed)}") from failure
+        if any(causes):
+            raise SetupError(_describe(name, causes)) from failure
         return result, list(results)
 
     def agree(self, name: str, values: Mapping[str, object]) -> None:
@@ -71,6 +115,16 @@ class Bootstrap:
                 differences.append(f"{key} is {by_rank(map(repr, column))}")
         if differences:
             raise SetupError(f"the ranks disagree on {name}: {'; '.join(differences)}")
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _describe(name: str, causes: Iterable[str | None]) -> str:
+    return f"{name} failed " + "; ".join(
+        f"on {ranks}: {text}" for text, ranks in grouped(causes).items() if text
+    )
 
 
 def grouped(values: Iterable[Value]) -> dict[Value, str]:

@@ -11,7 +11,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from engine_plugin.memory._driver import Allocation, DeviceFacts, Driver, DriverError, Link, Sharing
-from engine_plugin.memory._links import nvml_fabric, nvml_links
+from engine_plugin.memory._links import nvml_driver_release, nvml_fabric, nvml_links
 from engine_plugin.memory._pretend import pretence
 
 _BOUNCE_BYTES = 1 << 20
@@ -264,4 +264,10 @@ def _facts(device: Any) -> DeviceFacts:
         driver_version=int(check(cuda.cuDriverGetVersion())),
         fabric=nvml_fabric(gpu_uuid),
         multicast=claims("MULTICAST_SUPPORTED"),
+        driver_release=nvml_driver_release(),
+        compute_mode="MPS"
+        if claims("MPS_ENABLED")
+        else "exclusive mode"
+        if claims("COMPUTE_MODE")
+        else "default",
     )

@@ -51,7 +51,9 @@ def _exportable(handle: int, sharing: Sharing) -> host.Memory:
 
 class HostDriver(Driver):
     def __init__(self) -> None:
-        uuid = f"GPU-emulated-{os.getpid()}"
+        # By rank where there is one, so that a restarted job finds the same GPUs.
+        rank = pretence().job_rank
+        uuid = f"GPU-emulated-{f'process-{os.getpid()}' if rank is None else rank}"
         facts = DeviceFacts(uuid=uuid, name="emulated GPU", arch=90, sms=4, driver_version=0)
         self.facts = pretence().claimed(facts)
 
@@ -59,7 +61,7 @@ class HostDriver(Driver):
         """It holds nothing of its own."""
 
     def links(self, uuids: Sequence[str]) -> list[Link]:
-        return ["nvlink"] * len(uuids)
+        return ["pcie" if pretence().pcie else "nvlink"] * len(uuids)
 
     def free_bytes(self) -> int:
         with lock:
@@ -185,11 +187,11 @@ class HostDriver(Driver):
         _require_granular(size, alignment)
         require(alignment.bit_count() == 1, "the alignment is not a power of two")
         with lock:
-            padded = host.map_pages(None, size + alignment, host.NO_ACCESS)
+            padded = host.map_pages(None, host.guarded(size) + alignment, host.NO_ACCESS)
             lead = -padded % alignment
             if lead:
                 host.libc.munmap(padded, lead)
-            host.libc.munmap(padded + lead + size, alignment - lead)
+            host.libc.munmap(padded + lead + host.guarded(size), alignment - lead)
             host.reservations[padded + lead] = size
             return padded + lead
 
@@ -198,7 +200,7 @@ class HostDriver(Driver):
             require(host.reservations.get(address) == size, "not a whole reservation")
             require(not host.overlapping(address, size), "chunks are still mapped")
             del host.reservations[address]
-            host.libc.munmap(address, size)
+            host.libc.munmap(address, host.guarded(size))
 
     def map(self, address: int, size: int, handle: int) -> None:
         with lock:

@@ -108,6 +108,11 @@ def map_pages(address: int | None, size: int, protection: int, fd: int = -1) -> 
     return mapped
 
 
+def guarded(size: int) -> int:
+    """As much again follows every mapping and reservation, inaccessible, so that an access past it faults."""
+    return 2 * (size + -size % mmap.PAGESIZE)
+
+
 @contextmanager
 def opened(file_handle: bytes) -> Iterator[int]:
     pid, owners_fd, inode = FILE_HANDLE.unpack(file_handle)
@@ -141,7 +146,8 @@ def held(handle: int) -> Memory:
 
 def map_anywhere(kind: Kind, key: int, ipc_handle: bytes = b"") -> int:
     memory = memories[key]
-    address = map_pages(None, memory.size, READ_WRITE, memory.fd)
+    address = map_pages(None, guarded(memory.size), NO_ACCESS, memory.fd)
+    libc.mprotect(address, memory.size, READ_WRITE)
     mappings[address] = Mapping(kind, key, memory.size, ipc_handle=ipc_handle)
     return address
 
@@ -156,7 +162,7 @@ def remove(address: int, kind: Kind) -> None:
     mapping.opens -= 1
     if not mapping.opens:
         del mappings[address]
-        libc.munmap(address, mapping.size)
+        libc.munmap(address, guarded(mapping.size))
         drop_if_unused(mapping.memory)
 
 

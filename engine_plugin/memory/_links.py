@@ -1,7 +1,8 @@
 """How GPUs are joined, from NVML. It is asked by UUID: its indices ignore CUDA_VISIBLE_DEVICES."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import pynvml
 
@@ -13,28 +14,31 @@ _UNKNOWN: Link = "pcie"
 _CLUSTER_UUID_BYTES = 16
 _READ = 0  # pynvml's NVML_P2P_CAPS_INDEX_READ is a tuple, by mistake
 
+Value = TypeVar("Value")
+
 
 def nvml_links(own: str, others: Sequence[str]) -> list[Link]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return [_UNKNOWN] * len(others)
-    try:
-        return [_link(own, other) for other in others]
-    finally:
-        pynvml.nvmlShutdown()
+    return _ask(lambda: [_link(own, other) for other in others], [_UNKNOWN] * len(others))
 
 
 def nvml_fabric(uuid: str) -> FabricInfo | None:
     """None where NVML, the driver or the GPU knows of no fabric."""
+    return _ask(lambda: _fabric(pynvml.nvmlDeviceGetHandleByUUID(uuid)), None)
+
+
+def nvml_driver_release() -> str:
+    return _ask(lambda: str(pynvml.nvmlSystemGetDriverVersion()), "")
+
+
+def _ask(question: Callable[[], Value], otherwise: Value) -> Value:
     try:
         pynvml.nvmlInit()
         try:
-            return _fabric(pynvml.nvmlDeviceGetHandleByUUID(uuid))
+            return question()
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:
-        return None
+        return otherwise
 
 
 def _fabric(gpu: object) -> FabricInfo:

@@ -29,7 +29,7 @@ class _MpiVotes(Bootstrap):
         self._mpi_comm = mpi_comm
         self.rank, self.size = mpi_comm.Get_rank(), mpi_comm.Get_size()
 
-    def gather(self, value: Value) -> list[Value]:
+    def _all_gather(self, value: Value) -> list[Value]:
         return self._mpi_comm.allgather(value)
 
 

@@ -1,14 +1,19 @@
 """An address range whose offset o is offset o of one chunk on every rank. The NVLink switch does the rest."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
+from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import Driver, DriverError, Sharing
 from engine_plugin.memory._sharing import explaining_refusals, export_handle, import_handle
 
 _CREATOR = 0
+# The driver gives this error while Fabric Manager stalls, which has been seen to last about seven seconds.
+_TRANSIENT = "CUDA_ERROR_SYSTEM_NOT_READY"
+RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 4.0)
 
 Value = TypeVar("Value")
 
@@ -38,6 +43,16 @@ class Multicast:
 
     def connect(self, chunk: int) -> None:
         """`chunk` is the handle of this rank's memory, which must outlive the connection."""
+        for delay_s in RETRY_DELAYS_S:
+            try:
+                return self._connect(chunk)
+            except SetupError as error:
+                if _TRANSIENT not in str(error):  # All ranks have the same message, so all try again.
+                    raise
+            time.sleep(delay_s)
+        return self._connect(chunk)
+
+    def _connect(self, chunk: int) -> None:
         bootstrap, driver, sharing = self._bootstrap, self._driver, self._sharing
         handle = 0
 

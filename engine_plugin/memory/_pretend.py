@@ -11,7 +11,7 @@ import os
 
 import pynvml
 import torch.distributed as dist
-from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from engine_plugin.memory._driver import DeviceFacts, FabricInfo
 
@@ -26,10 +26,21 @@ class Pretence(BaseModel):
     fabric: bool = False
     hosts_per_domain: PositiveInt | None = None  # with `fabric`; by default, all
     multicast: bool = False
+    pcie: bool = False
+    mps: bool = False
+    rank: NonNegativeInt | None = None  # for a child process, which is in no group
+
+    @property
+    def job_rank(self) -> int | None:
+        if self.rank is not None:
+            return self.rank
+        if dist.is_initialized():
+            return dist.get_rank()
+        return next((int(os.environ[name]) for name in _MPI_RANK_VARIABLES if name in os.environ), None)
 
     @property
     def host(self) -> int:
-        return _job_rank() // self.ranks_per_host if self.ranks_per_host else 0
+        return (self.job_rank or 0) // self.ranks_per_host if self.ranks_per_host else 0
 
     @property
     def domain(self) -> int:
@@ -44,7 +55,13 @@ class Pretence(BaseModel):
             )
         elif self.ranks_per_host:
             fabric = None
-        return dataclasses.replace(facts, fabric=fabric, multicast=facts.multicast or self.multicast)
+        facts = dataclasses.replace(facts, fabric=fabric, multicast=facts.multicast or self.multicast)
+        return dataclasses.replace(facts, compute_mode="MPS") if self.mps else facts
+
+    def for_child(self) -> dict[str, str]:
+        """The environment that puts a child process where this one is."""
+        rank = self.job_rank
+        return {} if rank is None else {VARIABLE: f"{os.environ.get(VARIABLE, '')},rank={rank}"}
 
 
 def pretence() -> Pretence:
@@ -59,9 +76,3 @@ def _parse(text: str) -> Pretence:
     except ValidationError as error:
         problems = "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
         raise ValueError(f"{VARIABLE}: {problems}") from None
-
-
-def _job_rank() -> int:
-    if dist.is_initialized():
-        return dist.get_rank()
-    return next((int(os.environ[name]) for name in _MPI_RANK_VARIABLES if name in os.environ), 0)

@@ -24,6 +24,11 @@ def explaining_refusals(sharing: Sharing) -> Iterator[None]:
         raise DriverError(f"{error} ({_IMEX})") from None
 
 
+def require_permitted(driver: Driver, sharing: Sharing) -> None:
+    with explaining_refusals(sharing):
+        driver.release(driver.create(driver.granularity(sharing), sharing))
+
+
 def export_handle(driver: Driver, sharing: Sharing, handle: int, exported: ExitStack) -> bytes:
     """A ticket for `import_handle`, good while the handle is held and `exported` is open."""
     if sharing == "fabric":

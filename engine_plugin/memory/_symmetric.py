@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.memory._deferred_free import free_due
 from engine_plugin.memory._driver import Driver
 from engine_plugin.memory._workspace import Workspace, require_transport
 
@@ -44,12 +45,15 @@ class _Lease:
 
     def storage(self, rank: int) -> torch.UntypedStorage:
         allocation = self.allocation
-        # The array interface would look the address up, and put a peer's segment on the peer's device.
-        storage = torch._C._construct_storage_from_data_pointer(
-            allocation.addresses[rank], allocation.device, allocation.size
-        )
+        storage = storage_at(allocation.addresses[rank], allocation.size, allocation.device)
         setattr(storage, _LEASE, self)
-        return cast(torch.UntypedStorage, storage)
+        return storage
+
+
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """It does not own the memory."""
+    # The array interface would look the address up, and put a peer's segment on the peer's device.
+    return cast(torch.UntypedStorage, torch._C._construct_storage_from_data_pointer(address, device, size))
 
 
 # Finalizers run on any thread and between any two lines, so they take no lock.
@@ -75,7 +79,7 @@ def free_unused() -> None:
             _unused.appendleft(allocation)
             return
         _wait_for_kernels(allocation.device)
-        allocation.workspace.close()
+        allocation.workspace.close(wait_s=0)  # the peers drop their views whenever they like
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -147,6 +151,8 @@ class SymmetricMemory:
         self._is_closed = True
         self._index = [], []
         free_unused()
+        if not _is_capturing(self._device):
+            free_due()
 
 
 def _layout(sizes: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 import socket
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
 from typing import Literal
@@ -57,13 +57,41 @@ class _Place:
         return self.gpu.fabric.domain if self.gpu.fabric else None
 
 
-def discover(bootstrap: Bootstrap, driver: Driver) -> Topology:
-    """Collective. This is what the system claims; only running a kernel proves it."""
+@dataclass(frozen=True)
+class Survey:
+    """What the system claims of a group's GPUs and links. Only running a kernel proves it."""
+
+    places: Sequence[_Place]
+    links: _Links
+
+    def topology(self, pcie: bool = True, fabric: bool = True, multicast: bool = True) -> Topology:
+        """The arguments say which paths may be used."""
+        places = self.places
+
+        def usable(rank: int, peer: int) -> Link:
+            is_allowed = fabric or places[rank].host == places[peer].host
+            link = self.links[rank, peer]
+            return link if is_allowed and (pcie or link != "pcie") else "none"
+
+        found = _topology(places, {pair: usable(*pair) for pair in self.links})
+        return replace(found, fabric=found.fabric and fabric, multicast=found.multicast and multicast)
+
+
+def survey(bootstrap: Bootstrap, driver: Driver) -> Survey:
+    """Collective."""
     places = bootstrap.exchange(
         "identifying the GPUs", lambda: _Place(host_identity(), pretence().host, driver.facts)
     )
+    return Survey(places, _links(bootstrap, driver, places))
+
+
+def discover(bootstrap: Bootstrap, driver: Driver) -> Topology:
+    """Collective. The topology with every path allowed."""
+    return survey(bootstrap, driver).topology()
+
+
+def _topology(places: Sequence[_Place], links: _Links) -> Topology:
     gpus = [place.gpu for place in places]
-    links = _links(bootstrap, driver, places)
     islands = _islands(places, links)
     hosts = len({place.host for place in places})
     # Ranks on pretend hosts still compete for a real GPU's SMs.
@@ -96,7 +124,7 @@ def host_identity() -> str:
     """The kernel's boot id. Containers on one host share it, whatever their hostnames are."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
+    except (FileNotFoundError, PermissionError):
         return socket.gethostname()
 
 

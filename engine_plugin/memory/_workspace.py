@@ -1,11 +1,13 @@
 """A block of device memory on every rank, mapped into all of them."""
 
 import math
+import secrets
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.memory._deferred_free import free_after_peers, free_due
 from engine_plugin.memory._driver import Driver, DriverError, Sharing
 from engine_plugin.memory._multicast import Multicast
 from engine_plugin.memory._sharing import explaining_refusals, export_handle, import_handle
@@ -17,6 +19,7 @@ _ALL_TRANSPORTS = (*TRANSPORTS, "fabric")
 _MIB = 1 << 20
 # CUDA IPC shares whole blocks of this size, so a smaller allocation would expose its neighbours.
 _IPC_BLOCK = 2 * _MIB
+_PEERS_CLOSE_WITHIN_S = 1.0
 
 Value = TypeVar("Value")
 
@@ -31,6 +34,12 @@ def transports_for(topology: Topology) -> tuple[str, ...]:
 def require_transport(transport: str) -> None:
     if transport not in _ALL_TRANSPORTS:
         raise ValueError(f"transport: expected one of {', '.join(_ALL_TRANSPORTS)}, got {transport!r}")
+
+
+def _prepare() -> str:
+    """Returns a name for the workspace in the group's store."""
+    free_due()
+    return f"tpfuse-workspace-{secrets.token_hex(16)}"
 
 
 class Workspace:
@@ -51,7 +60,9 @@ class Workspace:
         self.addresses: tuple[int, ...] = ()
         self._sharing: Sharing = "fabric" if transport == "fabric" else "fd"
         self._multicast: Multicast | None = None
-        self._reservation, self._memory = ExitStack(), ExitStack()
+        self._reservation, self._memory, self._ipc_imports = ExitStack(), ExitStack(), ExitStack()
+        self._is_shared_by_ipc = transport == "ipc"
+        self._key = bootstrap.exchange(self._name("prepare"), _prepare)[0]
         try:
             if transport == "ipc":
                 self._share_by_ipc()
@@ -67,12 +78,16 @@ class Workspace:
         """Its offset o is offset o of every block, for multimem instructions only. 0 if there is none."""
         return self._multicast.address if self._multicast else 0
 
+    def require_bindable(self) -> None:
+        """Collective."""
+        self._step("prepare for multicast", self._require_bindable)
+
     def add_multicast(self) -> None:
         """Collective. If it raises, it does so on every rank, and the workspace is as it was."""
-        self._step("prepare for multicast", self._require_bindable)
+        self.require_bindable()
         if self._multicast is None:
             with ExitStack() as undo:
-                multicast = Multicast(self._bootstrap, self._driver, self._stride, self._sharing)
+                multicast = Multicast(self._bootstrap, self._driver, self._block_bytes, self._sharing)
                 undo.callback(multicast.close)
                 multicast.connect(self._own_chunk)
                 undo.pop_all()
@@ -84,11 +99,24 @@ class Workspace:
         if multicast:
             multicast.close()
 
-    def close(self) -> None:
-        """Local, and safe to repeat. A block lives on until the last peer that maps it has let go."""
+    def close(self, wait_s: float = _PEERS_CLOSE_WITHIN_S) -> None:
+        """Local, and safe to repeat. A block lives on until the last peer that maps it has let go.
+
+        The driver sees to that, except for IPC and multicast, where this waits for the peers for `wait_s`.
+        """
         self.addresses = ()
-        with self._reservation, self._memory:
-            self.drop_multicast()
+        multicast, self._multicast = self._multicast, None
+        needs_peers, self._is_shared_by_ipc = self._is_shared_by_ipc or multicast, False
+        with ExitStack() as held:
+            held.push(self._reservation.pop_all())
+            held.push(self._memory.pop_all())
+            if multicast:
+                held.callback(multicast.close)
+            self._ipc_imports.close()
+            if needs_peers:
+                free_after_peers(
+                    self._bootstrap.store, self._key, self._bootstrap.size, held.pop_all().close, wait_s
+                )
 
     def suspend(self) -> None:
         """Collective. Free the memory and keep the addresses. No kernel may be using it."""
@@ -154,13 +182,15 @@ class Workspace:
 
     def _reserve(self) -> None:
         granularity = math.lcm(*self._bootstrap.exchange(self._name("measure"), self._granularity))
-        self._stride = self.size + -self.size % granularity
-        total = self._stride * self._bootstrap.size
+        self._block_bytes = self.size + -self.size % granularity
+        # An unmapped gap follows each block, so that an access past its end faults and spoils no peer's data.
+        stride = 2 * self._block_bytes
+        total = stride * self._bootstrap.size
 
         def reserve() -> None:
             base = self._driver.reserve(total, granularity)
             self._reservation.callback(self._driver.unreserve, base, total)
-            self.addresses = tuple(range(base, base + total, self._stride))
+            self.addresses = tuple(range(base, base + total, stride))
 
         self._step("reserve", reserve)
 
@@ -175,7 +205,7 @@ class Workspace:
         def allocate() -> None:
             self._require_room()
             with explaining_refusals(sharing):
-                keep(own_rank, driver.create(self._stride, sharing))
+                keep(own_rank, driver.create(self._block_bytes, sharing))
 
         def export() -> bytes:
             return export_handle(driver, sharing, handles[own_rank], exported)
@@ -187,9 +217,9 @@ class Workspace:
 
         def map_all() -> None:
             for rank, address in enumerate(self.addresses):
-                driver.map(address, self._stride, handles[rank])
-                memory.callback(driver.unmap, address, self._stride)
-                driver.set_access(address, self._stride)
+                driver.map(address, self._block_bytes, handles[rank])
+                memory.callback(driver.unmap, address, self._block_bytes)
+                driver.set_access(address, self._block_bytes)
 
         with ExitStack() as memory:
             self._step("allocate", allocate)
@@ -212,7 +242,7 @@ class Workspace:
             if rank == self._bootstrap.rank:
                 return own
             address = driver.open_ipc(handles[rank])
-            self._memory.callback(driver.close_ipc, address)
+            self._ipc_imports.callback(driver.close_ipc, address)
             return address
 
         own = self._step("allocate", allocate)

@@ -1,6 +1,5 @@
 """Finding the transport and the strategies that work on a group. Every step ends in a vote."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
@@ -8,11 +7,12 @@ from typing import TYPE_CHECKING
 from engine_plugin.errors import SetupError
 from engine_plugin.kernels._abi import LISTED_RANKS, MAX_RANKS
 from engine_plugin.memory._registration import GraphRegistry
+from engine_plugin.memory._sharing import require_permitted
 from engine_plugin.memory._workspace import Workspace, transports_for
 from engine_plugin.strategies._exchanges import EXCHANGES, HIERARCHICAL, SHARD_STRATEGY, usable_exchanges
 from engine_plugin.strategies._islands import Islands, obstacle_to_hierarchy
 from engine_plugin.strategies._planner import pinned_plan
-from engine_plugin.strategies._selftest import NORM_SIGNATURE, PLAIN_SIGNATURES, SelfTest
+from engine_plugin.strategies._selftest import PLAIN_SIGNATURES, RAGGED_SIGNATURE, SelfTest, Test
 from engine_plugin.strategies._shards import SHARD_KERNELS
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class Admission:
         if topology.kind == "none" and (obstacle := obstacle_to_hierarchy(topology, config)):
             return f"{topology.reason}, and {obstacle}"
         bootstrap.step("checking workspace_bytes", self._check_workspace_bytes)
-        self._endpoint.plan = pinned_plan(bootstrap, config, topology)
+        self._endpoint.plan = pinned_plan(bootstrap, config, self._endpoint.paths)
         return self._connect_islands() if topology.kind == "none" else self._connect_peers()
 
     def _check_workspace_bytes(self) -> None:
@@ -54,13 +54,13 @@ class Admission:
         bootstrap, config, topology = self._bootstrap, self._config, self._topology
         dispatcher = self._dispatcher
         assert dispatcher.launcher is not None
-        launcher, test = dispatcher.launcher, SelfTest(bootstrap.rank, dispatcher)
-        tests: dict[str, Callable[[], None]] = {}
+        launcher, test = dispatcher.launcher, SelfTest(bootstrap, dispatcher)
+        tests: dict[str, Test] = {}
 
         def compile_kernels(multicast: bool) -> None:
             names = usable_exchanges(multicast, config.compression != "none", config.deterministic)
             dispatcher.adopt(names, None)
-            dispatcher.load(*PLAIN_SIGNATURES, NORM_SIGNATURE)
+            dispatcher.load(*PLAIN_SIGNATURES, RAGGED_SIGNATURE)
             launcher.load(SHARD_KERNELS)
             tests.update({name: test.prepare(name) for name in names})
 
@@ -80,8 +80,11 @@ class Admission:
         admitted = dispatcher.admitted
         if topology.multicast and config.multicast:
             try:
-                self._endpoint.workspace.add_multicast()
+                # Compiled first, so that the trial's children find the kernels in the cache.
                 bootstrap.step("compiling the multicast kernels", partial(compile_kernels, True))
+                self._endpoint.workspace.require_bindable()
+                self._endpoint.require_trial("multicast", self._endpoint.transport)
+                self._endpoint.workspace.add_multicast()
                 admitted = dispatcher.admitted
             except SetupError as error:
                 self._refused["multicast"] = str(error)
@@ -110,6 +113,12 @@ class Admission:
                 raise SetupError(
                     f"CUDA IPC cannot map more than {LISTED_RANKS} workspaces as the kernels need"
                 )
+            if transport == "fabric":
+                # Most refusals are for lack of IMEX, and need no child process to find.
+                self._bootstrap.step(
+                    "fabric workspace: allocate", partial(require_permitted, self._endpoint.driver, "fabric")
+                )
+                self._endpoint.require_trial("fabric", transport)
             self._endpoint.workspace = Workspace(
                 self._bootstrap, self._endpoint.driver, self._config.workspace_bytes, transport
             )
@@ -139,9 +148,9 @@ class Admission:
             self._refused[name] = str(error)
         self._endpoint.shards.admit(name not in self._refused and self._passes(name, run))
 
-    def _passes(self, name: str, test: Callable[[], None]) -> bool:
+    def _passes(self, name: str, test: Test) -> bool:
         try:
-            self._bootstrap.step(f"the self-test of {name}", test)
+            test(f"the self-test of {name}")
         except SetupError as error:
             self._refused[name] = str(error)
             self._endpoint.start_afresh()
@@ -161,13 +170,9 @@ class Admission:
     def _connect_islands(self) -> str:
         bootstrap, dispatcher = self._bootstrap, self._dispatcher
 
-        def prepare() -> Callable[[], None]:
-            dispatcher.load(NORM_SIGNATURE)
-            return SelfTest(bootstrap.rank, dispatcher).prepare(HIERARCHICAL)
-
-        def test() -> None:
-            run()
-            islands.inner.handshake()
+        def prepare() -> Test:
+            dispatcher.load(RAGGED_SIGNATURE)
+            return SelfTest(bootstrap, dispatcher).prepare(HIERARCHICAL)
 
         with ExitStack() as owned:
             try:
@@ -175,8 +180,9 @@ class Admission:
                 owned.callback(islands.close)
                 dispatcher.hierarchy = islands.hierarchy
                 dispatcher.adopt((HIERARCHICAL,), None)
-                run = bootstrap.step("compiling the kernels", prepare)
-                bootstrap.step(f"the self-test of {HIERARCHICAL}", test)
+                name = f"the self-test of {HIERARCHICAL}"
+                bootstrap.step("compiling the kernels", prepare)(name)
+                bootstrap.step(name, islands.inner.handshake)
             except SetupError as error:
                 dispatcher.hierarchy = None
                 return f"{self._topology.reason}, and {error}"

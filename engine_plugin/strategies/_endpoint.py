@@ -4,7 +4,7 @@ import logging
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 
@@ -19,7 +19,7 @@ from engine_plugin.kernels._sources import source_hash
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import open_driver
 from engine_plugin.memory._symmetric import SymmetricMemory
-from engine_plugin.memory._topology import Topology, discover
+from engine_plugin.memory._topology import Topology
 from engine_plugin.memory._workspace import Workspace
 from engine_plugin.strategies._admission import Admission
 from engine_plugin.strategies._backend import Backend
@@ -28,10 +28,12 @@ from engine_plugin.strategies._exchanges import HIERARCHICAL
 from engine_plugin.strategies._graphs import Graphs
 from engine_plugin.strategies._islands import Islands
 from engine_plugin.strategies._launcher import Launcher
-from engine_plugin.strategies._plan import Plan
+from engine_plugin.strategies._paths import find_paths
+from engine_plugin.strategies._plan import Plan, place_of
 from engine_plugin.strategies._planner import Planner
 from engine_plugin.strategies._shards import Shards
 from engine_plugin.strategies._symmetric import SymmetricInputs
+from engine_plugin.strategies._trial import Trials
 from engine_plugin.strategies._tuner import Progress
 
 _log = logging.getLogger("tpfuse")
@@ -57,13 +59,9 @@ class Endpoint:
         device: torch.device,
         config: Config,
         backend: Backend,
-        is_island: bool = False,
+        role: Literal["group", "island", "trial"] = "group",
     ) -> None:
-        self.bootstrap, self.config = bootstrap, config
-        self.dispatcher = Dispatcher(device, backend, config.deterministic)
-        self.dispatcher.compression_min_bytes = config.compression_min_bytes
-        self.shards = Shards(self.dispatcher, bootstrap.size)
-        self.graphs = Graphs(self.dispatcher, None)
+        self.bootstrap, self.config, self._role = bootstrap, config, role
         self.topology: Topology | None = None
         self.channel: Channel | None = None
         self.workspace: Workspace | None = None
@@ -78,12 +76,17 @@ class Endpoint:
         self._companions: list[Companion] = []
         self.owned = ExitStack()
         try:
-            self._set_up(device)
+            with bootstrap.section():
+                self._set_up(device, backend)
         except BaseException:
             self.owned.close()
             raise
-        if self.fallback_reason and bootstrap.rank == 0 and bootstrap.size > 1 and not is_island:
-            _log.warning("tpfuse leaves every allreduce to the backend: %s", self.fallback_reason)
+        if self.fallback_reason and bootstrap.size > 1:
+            self._warn(f"tpfuse leaves every allreduce to the backend: {self.fallback_reason}")
+
+    def _warn(self, message: str) -> None:
+        if self.bootstrap.rank == 0 and self._role == "group":
+            _log.warning("%s", message)
 
     @property
     def transport(self) -> str:
@@ -100,8 +103,12 @@ class Endpoint:
         """The endpoint that has this rank's workspace."""
         return self if self.islands is None else self.islands.inner
 
-    def _set_up(self, device: torch.device) -> None:
+    def _set_up(self, device: torch.device, backend: Backend) -> None:
         bootstrap, config = self.bootstrap, self.config
+        self.dispatcher = Dispatcher(device, backend, config.deterministic)
+        self.dispatcher.compression_min_bytes = config.compression_min_bytes
+        self.shards = Shards(self.dispatcher, bootstrap.size)
+        self.graphs = Graphs(self.dispatcher, None)
         versions = {"version": __version__, "kernel source": source_hash(), "device type": device.type}
         options = config.model_dump(exclude={"plan", "cache_dir"}) | {
             "whether a plan is set": config.plan is not None
@@ -135,11 +142,16 @@ class Endpoint:
 
         try:
             channel = bootstrap.step("opening the device", open_channel)
-            topology = self.topology = discover(bootstrap, self.driver)
+            self.paths = find_paths(bootstrap, self.driver, config)
         except SetupError as error:
             self.owned.close()
             self._channels.clear()
             return str(error)
+        topology = self.topology = self.paths.topology
+        self.refused |= self.paths.turned_off
+        for reason in self.paths.turned_off.values():
+            if reason not in topology.reason or place_of(topology) == "islands":  # else the fallback says it
+                self._warn(f"tpfuse: {reason}")
         # On a shared GPU each rank has two kernels resident: one running, and its early-launched successor.
         share = (
             topology.sms
@@ -168,6 +180,26 @@ class Endpoint:
         self.owned.callback(channel.close)
         self._channels.append(channel)
         return channel
+
+    def require_trial(self, path: str, transport: str) -> None:
+        """Collective. Raises `SetupError` unless this path may be tried in this process."""
+        if self._role == "trial":
+            return
+        assert self.channel is not None and self.dispatcher.launcher is not None
+        trials = Trials(
+            self.bootstrap,
+            self.dispatcher.device,
+            self.config,
+            self.driver.facts,
+            self.channel.runtime.identity,
+            self.dispatcher.launcher.sms,
+            self._cache("trials"),
+        )
+        try:
+            trials.require_passed(path, transport)
+        except SetupError as error:
+            self._warn(f"tpfuse goes on without {path}: {error}")
+            raise
 
     def attach(self, companion: Companion) -> None:
         self._companions.append(companion)
@@ -246,7 +278,8 @@ class Endpoint:
             raise SetupError(
                 f"there is nothing to time: {self.fallback_reason or 'the emulator says nothing of speed'}"
             )
-        return self._planner().tune(thorough, progress)
+        with self.bootstrap.section():
+            return self._planner().tune(thorough, progress)
 
     def symmetric(self) -> SymmetricInputs:
         if self.workspace is None:
@@ -255,7 +288,7 @@ class Endpoint:
         if self._symmetric is None:
             memory = SymmetricMemory(self.bootstrap, self.driver, self.dispatcher.device, self.transport)
             self.owned.callback(memory.close)
-            self._symmetric = self.dispatcher.symmetric = SymmetricInputs(memory)
+            self._symmetric = self.dispatcher.symmetric = SymmetricInputs(self.bootstrap, memory)
         return self._symmetric
 
     def traffic(self) -> dict[str, tuple[int, int]]:
@@ -270,22 +303,24 @@ class Endpoint:
 
     def suspend(self) -> None:
         """Collective. Graph buffers are let go too, since what is mapped at their addresses may change."""
-        self.graphs.release_all()
-        for companion in self._companions:
-            companion.suspend()
-        if self.workspace is not None and self.workspace.can_suspend:
-            assert self.channel is not None
-            self.bootstrap.step("finishing the last calls", self.channel.runtime.synchronize)
-            self._is_suspended = True
-            self.workspace.suspend()
+        with self.bootstrap.section():
+            self.graphs.release_all()
+            for companion in self._companions:
+                companion.suspend()
+            if self.workspace is not None and self.workspace.can_suspend:
+                assert self.channel is not None
+                self.bootstrap.step("finishing the last calls", self.channel.runtime.synchronize)
+                self._is_suspended = True
+                self.workspace.suspend()
 
     def resume(self) -> None:
-        for companion in self._companions:
-            companion.resume()
-        if self.workspace is not None and self._is_suspended:
-            self.workspace.resume()
-            self._empty_workspace()
-            self._is_suspended = False  # only now, so that a second try empties the workspace too
+        with self.bootstrap.section():
+            for companion in self._companions:
+                companion.resume()
+            if self.workspace is not None and self._is_suspended:
+                self.workspace.resume()
+                self._empty_workspace()
+                self._is_suspended = False  # only now, so that a second try empties the workspace too
 
     def close(self) -> None:
         """Needs no peer. Those that still run learn of it at their next call, well before its deadline."""

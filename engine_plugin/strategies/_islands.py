@@ -57,7 +57,7 @@ class Islands:
 
         def connect() -> None:
             self.inner = open_endpoint(
-                Bootstrap(inside, outer.device), outer.device, config, Backend(inside), is_island=True
+                Bootstrap(inside, outer.device), outer.device, config, Backend(inside), role="island"
             )
             owned.callback(self.inner.close)
             if not self.inner.shards.is_admitted:

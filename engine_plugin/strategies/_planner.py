@@ -1,6 +1,7 @@
 """Where a group's plan comes from: the user's file, the cache, the tuner, or configs/."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +20,7 @@ from engine_plugin.strategies._dispatcher import Dispatcher
 from engine_plugin.strategies._examples import Examples
 from engine_plugin.strategies._exchanges import BACKEND, COMPRESSED
 from engine_plugin.strategies._graphs import Graphs
+from engine_plugin.strategies._paths import Paths
 from engine_plugin.strategies._plan import FORMAT, Plan, place_of
 from engine_plugin.strategies._stopwatch import GpuStopwatch
 
@@ -27,13 +29,19 @@ _TUNING_TIMEOUT_S = 60.0
 _SLOWEST_TUNABLE_HANDSHAKE_S = 1e-3
 
 
-def pinned_plan(bootstrap: Bootstrap, config: Config, topology: Topology) -> Plan | None:
+def pinned_plan(bootstrap: Bootstrap, config: Config, paths: Paths) -> Plan | None:
     """Collective."""
-    if config.plan is None:
+    if (path := config.plan) is None:
         return None
-    plan = bootstrap.step(
-        "reading the plan", partial(Plan.from_file, config.plan, bootstrap.size, place_of(topology))
-    )
+
+    def read() -> Plan:
+        if paths.turned_off:
+            with suppress(ValueError):
+                return Plan.from_file(path, bootstrap.size, place_of(paths.topology))
+        # A plan for the machine still serves when the operator has turned one of its paths off.
+        return Plan.from_file(path, bootstrap.size, place_of(paths.claimed))
+
+    plan = bootstrap.step("reading the plan", read)
     bootstrap.agree("the plan", {"its hash": plan.hash})
     return plan
 

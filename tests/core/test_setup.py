@@ -1,8 +1,10 @@
 """Whatever goes wrong in set-up, on whichever rank, all ranks reach one verdict."""
 
 import json
-import logging
+import os
+import resource
 import time
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -13,18 +15,17 @@ from engine_plugin.kernels._runtime import Runtime
 from engine_plugin.memory import _topology
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import DriverError, open_driver
+from engine_plugin.memory._symmetric import storage_at
 from engine_plugin.strategies import _endpoint
 from engine_plugin.strategies._dispatcher import Dispatcher
-from tests.support import device_tensor
-from tests.support.cases import EXCHANGES, Case, new_communicator, pattern
+from engine_plugin.strategies._plan import Plan
+from tests.support import Ranks, device_tensor
+from tests.support.cases import EXCHANGES, Case, new_communicator, pattern, warnings_of
 
 
 def verdict(ctx, **options):
     """Makes a communicator, proves that it works, and returns what it settled on and what it logged."""
-    lines = []
-    ctx.monkeypatch.setattr(
-        logging.getLogger("tpfuse"), "warning", lambda text, *args: lines.append(text % args)
-    )
+    lines = warnings_of(ctx)
     with new_communicator(ctx, **options) as comm:
         x, total = pattern(ctx, 0, (3, 4096))
         assert torch.equal(comm.all_reduce(x), total)
@@ -116,6 +117,76 @@ def test_a_strategy_that_gives_a_wrong_sum_is_not_admitted(ranks):
     _, strategies, refused, _ = shared_verdict(ranks, wrong_sums)
     assert strategies == (*EXCHANGES[1:], "backend")
     assert "gave wrong values" in refused["one_shot_push"]
+
+
+def stray_store(ctx, place):
+    run = Dispatcher.run
+
+    def spoiled(self, request, inputs, scalars, out, strategy):
+        results = run(self, request, inputs, scalars, out, strategy)
+        if ctx.rank == 1 and strategy == "two_shot_pull" and results[0] is not None:
+            start, size = self.launcher.channel.buffers
+            ends = {
+                "output": results[0].data_ptr() + results[0].nbytes,
+                "push": start + size,
+                "pull": start + 4 * size - 4,
+            }
+            torch.empty(0, dtype=torch.uint8, device=ctx.device).set_(
+                storage_at(ends[place], 4, ctx.device)
+            ).zero_()
+        return results
+
+    ctx.monkeypatch.setattr(Dispatcher, "run", spoiled)
+    return verdict(ctx)
+
+
+@pytest.mark.parametrize("place", ["output", "push", "pull"])
+def test_a_strategy_that_stores_outside_its_message_is_not_admitted(ranks, place):
+    _, strategies, refused, _ = shared_verdict(ranks, stray_store, place)
+    assert strategies == (*EXCHANGES[:3], "backend")
+    assert "failed on rank 1" in refused["two_shot_pull"] and "wrote outside its" in refused["two_shot_pull"]
+
+
+def short_of_descriptors(ctx, spare):
+    with ExitStack() as taken:
+        if ctx.rank == 1:
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            taken.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+            highest = max(map(int, os.listdir("/proc/self/fd")))
+            while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= highest:
+                taken.callback(os.close, descriptor)
+            os.close(descriptor)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (descriptor + spare, limits[1]))
+        try:
+            with new_communicator(ctx) as comm:
+                x, total = pattern(ctx, 0, (2, 64))
+                assert torch.equal(comm.all_reduce(x), total)
+                return comm.stats()["transport"], comm.strategies
+        except SetupError as error:
+            return str(error)
+
+
+def test_a_rank_that_is_short_of_descriptors_gives_one_verdict():
+    with Ranks(2) as pool:
+        verdicts = [pool.run(2, short_of_descriptors, spare, timeout=60) for spare in (*range(10), 1000)]
+    assert all(first == second for first, second in verdicts)
+    assert "on rank 1: OSError: [Errno 24]" in verdicts[0][0] and verdicts[-1][0][0] == "vmm"
+
+
+def fail_between_votes(ctx, owner, name):
+    if ctx.rank == 1:
+        ctx.monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    with pytest.raises(SetupError) as caught:
+        new_communicator(ctx)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Dispatcher, "__init__"), (Dispatcher, "adopt"), (Plan, "built_in")]
+)
+def test_an_error_between_two_votes_stops_every_rank(ranks, owner, name):
+    first, second = ranks.run(2, fail_between_votes, owner, name, timeout=60)
+    assert first == second and "failed on rank 1: ZeroDivisionError" in first
 
 
 def late_at_every_step(ctx):

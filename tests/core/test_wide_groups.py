@@ -5,16 +5,14 @@ import random
 import pytest
 import torch
 
-from engine_plugin import CollectiveMismatch, CollectiveTimeout, Communicator, Unsupported, reference
+from engine_plugin import CollectiveMismatch, CollectiveTimeout, Unsupported, reference
 from engine_plugin.memory._driver import DriverError
 from engine_plugin.memory._host_driver import HostDriver
 from engine_plugin.strategies._dispatcher import ALL_REDUCE
 from engine_plugin.strategies._operation import Inputs, Scalars
-from tests.support.cases import BF16, EXCHANGES, FP16, FP32, Case, config, pretend
+from tests.support.cases import BF16, EXCHANGES, FP16, FP32, MULTICAST, Case, emulated, on_cpu
 from tests.support.programs import HIDDEN, Program, Step, emulated_sum, run_program
 from tests.support.simulation import Simulation
-
-MULTICAST = ("multicast_push", "switch_reduce")
 
 
 @pytest.mark.parametrize("world", [2, 8, 16])
@@ -75,15 +73,6 @@ def test_a_rank_makes_only_these_accesses_through_the_switch(strategy, messages,
         program.check(0)
         sent = [channel.runtime.remote_bytes() / 2 for channel in simulation.channels]
     assert sent == [messages * 32 * HIDDEN * BF16.itemsize + 7 * 8 * words] * 8
-
-
-def emulated(ctx, machine, **options):
-    pretend(ctx, machine)
-    return Communicator(ctx.group, "cpu", config(ctx, emulate=True, max_sms=None, **options))
-
-
-def on_cpu(ctx):
-    return type(ctx)(**vars(ctx) | {"device": torch.device("cpu"), "emulate": True})
 
 
 def through_a_switch(ctx, machine):

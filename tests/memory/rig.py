@@ -4,6 +4,7 @@ import gc
 import os
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,6 +60,14 @@ def _counted(driver, name):
         return result
 
     return counted
+
+
+def protection_at(address):
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, protection, *_ = line.split()
+        start, end = (int(edge, 16) for edge in span.split("-"))
+        if start <= address < end:
+            return protection[:3]
 
 
 def open_files():

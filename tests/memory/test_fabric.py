@@ -36,7 +36,7 @@ def share_sleep_and_wake(ctx):
     with rig(ctx, RACK) as (bootstrap, driver), flat(ctx, driver):
         workspace = Workspace(bootstrap, driver, SIZE, "fabric")
         addresses = workspace.addresses
-        assert [address - addresses[0] for address in addresses] == [4 * MIB * r for r in range(ctx.world)]
+        assert [address - addresses[0] for address in addresses] == [8 * MIB * r for r in range(ctx.world)]
         assert_shared(bootstrap, driver, workspace)
         workspace.suspend()
         assert held(driver) == {"unreserve": 1}

@@ -3,12 +3,12 @@
 import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from engine_plugin.errors import SetupError
+from engine_plugin.memory import _multicast
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import DriverError
 from engine_plugin.memory._host_driver import HostDriver, live_resources, multicast_ranges
@@ -16,7 +16,7 @@ from engine_plugin.memory._multicast import Multicast
 from engine_plugin.memory._pretend import VARIABLE
 from engine_plugin.memory._topology import discover
 from engine_plugin.memory._workspace import Workspace
-from tests.memory.rig import MIB, emulator_only, flat, held, open_files, refuse, rig
+from tests.memory.rig import MIB, emulator_only, flat, held, open_files, protection_at, refuse, rig
 from tests.memory.test_workspace import assert_shared
 
 MACHINES = {"vmm": "multicast", "fabric": "multicast,fabric,ranks_per_host=2"}
@@ -27,14 +27,6 @@ SIZE, STRIDE = 5 * MIB, 8 * MIB
 def assert_multicast(bootstrap, driver, workspace, salt=0):
     assert multicast_ranges() == [(workspace.multicast_address, STRIDE, workspace.addresses)]
     assert_shared(bootstrap, driver, workspace, salt)
-
-
-def protection_at(address):
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        span, protection, *_ = line.split()
-        start, end = (int(edge, 16) for edge in span.split("-"))
-        if start <= address < end:
-            return protection[:3]
 
 
 def add_drop_and_close(ctx, transport):
@@ -99,6 +91,32 @@ def test_a_call_that_fails_on_one_rank_gives_one_verdict_and_leaves_the_workspac
     call = call.format("fabric" if transport == "fabric" else "fd")
     [message] = set(ranks.run(3, fail_on_one_rank, transport, culprit, call))
     assert message.startswith(f"multicast: {step} failed on rank {culprit}: DriverError: {call} refused")
+
+
+def bind_during_a_stall(ctx, refusals):
+    with rig(ctx, "multicast") as (bootstrap, driver):
+        ctx.monkeypatch.setattr(_multicast, "RETRY_DELAYS_S", (0, 0))
+        workspace, bind, attempts = Workspace(bootstrap, driver, SIZE, "vmm"), driver.bind, []
+
+        def stalling(*args):
+            attempts.append(args)
+            if ctx.rank == 1 and len(attempts) <= refusals:
+                raise DriverError("cuMulticastBindMem: CUDA_ERROR_SYSTEM_NOT_READY")
+            bind(*args)
+
+        ctx.monkeypatch.setattr(driver, "bind", stalling)
+        with suppress(SetupError):
+            workspace.add_multicast()
+            assert_multicast(bootstrap, driver, workspace)
+        outcome = len(attempts), bool(workspace.multicast_address)
+        workspace.close()
+    return outcome
+
+
+@emulator_only
+@pytest.mark.parametrize(("refusals", "outcome"), [(1, (2, True)), (2, (3, True)), (9, (3, False))])
+def test_all_ranks_try_again_after_a_bind_that_fails_for_a_moment(ranks, refusals, outcome):
+    assert ranks.run(3, bind_during_a_stall, refusals) == [outcome] * 3
 
 
 def sleep_and_wake(ctx, transport):

@@ -1,6 +1,5 @@
 """Graph buffers: which rows are filled, that they lead to the peers' own bytes, and that nothing is kept."""
 
-import logging
 import struct
 from contextlib import contextmanager
 
@@ -11,6 +10,7 @@ from engine_plugin.errors import SetupError
 from engine_plugin.memory._registration import ROWS, GraphRegistry
 from tests.memory.rig import MIB, flat, held, refuse, rig
 from tests.support import Ranks, device_tensor
+from tests.support.cases import warnings_of
 
 
 class Rank:
@@ -264,10 +264,7 @@ def test_a_full_table_takes_three_votes_and_one_lookup_an_allocation(ranks):
 
 
 def use_rows_again(ctx):
-    warnings = []
-    ctx.monkeypatch.setattr(
-        logging.getLogger("tpfuse"), "warning", lambda text, *args: warnings.append(text % args)
-    )
+    warnings = warnings_of(ctx)
     with registering(ctx) as rank:
         tensor = rank.tensor()
 

@@ -22,6 +22,7 @@ def symmetric(ctx, transport="vmm"):
     with rig(ctx, "fabric,ranks_per_host=1" if transport == "fabric" else "") as (bootstrap, driver):
         memory = SymmetricMemory(bootstrap, driver, ctx.device, transport)
         yield memory, driver
+        ctx.barrier()  # With CUDA IPC, memory is freed only once every rank has let go of it.
         memory.close()
 
 
@@ -46,7 +47,7 @@ def read_and_write_peers(ctx, transport):
         assert starts[ctx.rank] == own.data_ptr()
         assert memory.peers(views[0])[-1].data_ptr() == views[-1].data_ptr()
         if transport != "ipc":
-            assert starts == list(range(starts[0], starts[0] + ctx.world * 4 * MIB, 4 * MIB))
+            assert starts == list(range(starts[0], starts[0] + ctx.world * 8 * MIB, 8 * MIB))
         settle(ctx)
         del own, views
 

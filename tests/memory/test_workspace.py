@@ -1,5 +1,6 @@
 """Workspaces: sharing, set-up faults, sleep and teardown."""
 
+import itertools
 import os
 import signal
 import time
@@ -9,7 +10,7 @@ import pytest
 from engine_plugin.errors import SetupError
 from engine_plugin.memory import _sharing
 from engine_plugin.memory._workspace import TRANSPORTS, Workspace
-from tests.memory.rig import MIB, flat, held, refuse, rig
+from tests.memory.rig import MIB, emulator_only, flat, held, protection_at, refuse, rig
 from tests.support import Ranks
 
 SIZE = 3 * MIB + 8
@@ -199,9 +200,50 @@ def outlive_the_peer(ctx):
             Workspace(bootstrap, driver, SIZE, "vmm")
         for workspace in workspaces:
             workspace.close()
+        # The dead peer never said that it had closed its IPC mapping, so that block goes with this process.
+        assert held(driver) == {"free": 1}
+        driver.calls["free"] += 1
     return "closed"
 
 
 def test_set_up_raises_and_close_returns_when_a_peer_is_gone():
     with Ranks(2, mps=False) as pool:
         assert pool.run(2, outlive_the_peer, may_die=[1]) == ["closed", None]
+
+
+def close_before_the_peer(ctx, transport):
+    with rig(ctx, "multicast" * (transport == "vmm")) as (bootstrap, driver):
+        workspace = Workspace(bootstrap, driver, SIZE, transport)
+        if transport == "vmm":
+            workspace.add_multicast()
+        if ctx.rank == 0:
+            workspace.close(wait_s=0.05)
+            kept = held(driver)
+            assert kept == {"free": 1} if transport == "ipc" else kept["unbind"] == 1
+        ctx.barrier()
+        if ctx.rank == 1:
+            driver.write(workspace.addresses[0], b"late")
+            workspace.close()
+            assert held(driver) == {}
+        ctx.barrier()
+        cycle(bootstrap, driver, transport)
+
+
+@pytest.mark.parametrize("transport", ["ipc", pytest.param("vmm", marks=emulator_only)])
+def test_ipc_memory_and_a_multicast_binding_stay_until_a_late_peer_has_let_go(ranks, transport):
+    ranks.run(2, close_before_the_peer, transport)
+
+
+def touch_past_the_end(ctx, transport):
+    with rig(ctx) as (bootstrap, driver):
+        workspace = Workspace(bootstrap, driver, 4 * MIB, transport)
+        for address, distance in itertools.product(workspace.addresses, (0, 4 * MIB - 1)):
+            assert protection_at(address + distance) == "rw-"
+            assert protection_at(address + 4 * MIB + distance) == "---"
+        workspace.close()
+
+
+@emulator_only
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_an_access_past_a_block_faults_and_reaches_no_peer(ranks, transport):
+    ranks.run(3, touch_past_the_end, transport)

@@ -1,5 +1,6 @@
 """Seeded calls of every operation, with the results that reference.py gives for them."""
 
+import logging
 import time
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from engine_plugin import Communicator, Config, NormResult, Quant, reference
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EXCHANGES = ("one_shot_push", "two_shot_push", "one_shot_pull", "two_shot_pull")
+MULTICAST = ("multicast_push", "switch_reduce")
 
 
 def config(ctx, **options):
@@ -37,6 +39,25 @@ def communicator(ctx, **options):
 def pretend(ctx, machine):
     """The machine that communicators made from now on find themselves on (memory/_pretend.py)."""
     ctx.monkeypatch.setenv("TPFUSE_PRETEND", machine)
+
+
+def on_cpu(ctx):
+    return type(ctx)(**vars(ctx) | {"device": torch.device("cpu"), "emulate": True})
+
+
+def emulated(ctx, machine, **options):
+    """A communicator on the emulator, even where there is a GPU."""
+    pretend(ctx, machine)
+    return Communicator(ctx.group, "cpu", config(ctx, emulate=True, max_sms=None, **options))
+
+
+def warnings_of(ctx):
+    """The list that this rank's warnings go to from now on."""
+    lines = []
+    ctx.monkeypatch.setattr(
+        logging.getLogger("tpfuse"), "warning", lambda text, *args: lines.append(text % args)
+    )
+    return lines
 
 
 def be_late(ctx, microseconds=200):

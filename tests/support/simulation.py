@@ -16,6 +16,7 @@ from engine_plugin._files import cache_folder
 from engine_plugin.kernels._channel import Channel
 from engine_plugin.kernels._emulator import EmulatedRuntime
 from engine_plugin.memory._host_driver import HostDriver
+from engine_plugin.memory._host_memory import NO_ACCESS, libc
 from engine_plugin.strategies._dispatcher import Dispatcher
 from engine_plugin.strategies._exchanges import EXCHANGES
 from engine_plugin.strategies._launcher import Launcher
@@ -73,9 +74,13 @@ class Simulation:
     ):
         self._resources, driver = ExitStack(), HostDriver()
         self._table = Table(world)
-        block = driver.allocate(world * workspace_bytes)
+        # As in a real workspace, an inaccessible gap follows each rank's block.
+        stride = 2 * workspace_bytes
+        block = driver.allocate(world * stride)
         self._resources.callback(driver.free, block)
-        workspaces = range(block, block + world * workspace_bytes, workspace_bytes)
+        workspaces = range(block, block + world * stride, stride)
+        for workspace in workspaces:
+            libc.mprotect(workspace + workspace_bytes, workspace_bytes, NO_ACCESS)
         reserved = workspace_bytes + -workspace_bytes % driver.granularity()
         multicast = driver.reserve(reserved)
         self._resources.callback(driver.unreserve, multicast, reserved)

@@ -1,0 +1,153 @@
+"""The first trial of multicast or fabric handles on a machine, in child processes.
+
+A device fault ends the CUDA context that it happens in, and a driver call can hang. So each rank starts a
+child on its GPU (_trial_child.py), the children set up a group of their own and run the self-test, and only
+then do the ranks use the path. The children have no process group: their votes go through their parents'.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import IO, Any, NamedTuple
+
+import torch
+
+from engine_plugin._cache import Cache, key_of
+from engine_plugin.config import Config
+from engine_plugin.errors import SetupError
+from engine_plugin.memory._bootstrap import Bootstrap, grouped
+from engine_plugin.memory._driver import DeviceFacts
+from engine_plugin.memory._pretend import pretence
+from engine_plugin.strategies._paths import is_asked_for, remedy
+
+# Not multiprocessing, which refuses to start a child from a daemonic process such as a vLLM worker.
+COMMAND = [sys.executable, "-P", "-m", "engine_plugin.strategies._trial_child"]
+START_TIMEOUT_S = 180.0  # to import torch, perhaps from a network drive
+STEP_TIMEOUT_S = 60.0
+_EXIT_TIMEOUT_S = 10.0
+# The options that decide which addresses the kernels touch, and which kernels run.
+_DECISIVE = {"transport", "multicast", "workspace_bytes", "max_sms", "deterministic"}
+
+
+class Task(NamedTuple):
+    rank: int
+    size: int
+    device: torch.device
+    config: Config
+
+
+class Message(NamedTuple):
+    """From a child: its value in a vote or, at the end, what was refused."""
+
+    is_last: bool
+    value: Any
+
+
+@dataclass(frozen=True)
+class Trials:
+    bootstrap: Bootstrap
+    device: torch.device
+    config: Config
+    facts: DeviceFacts
+    kernels: object  # identifies their source and their compiler
+    sms: int
+    cache: Cache
+
+    def require_passed(self, path: str, transport: str) -> None:
+        """Collective. Raises `SetupError` on all ranks unless "multicast" or "fabric" may be tried here."""
+        bootstrap, facts = self.bootstrap, self.facts
+        only_the_path = {"tune": False, "plan": None, "register_graph_buffers": False, "compression": "none"}
+        config = self.config.model_copy(
+            update=only_the_path
+            | {"transport": transport, "multicast": path == "multicast", "max_sms": self.sms}
+        )
+        machines = bootstrap.gather((facts.uuid, facts.driver_version, facts.driver_release, self.kernels))
+        entry = f"{path}-{key_of(machines, config.model_dump(include=_DECISIVE))}"
+        passes, modes, requests = zip(
+            *bootstrap.gather((self.cache.read(entry), facts.compute_mode, is_asked_for(path, self.config))),
+            strict=True,
+        )
+        if all(passes):
+            return
+        if obstacles := [f"{mode} on {ranks}" for mode, ranks in grouped(modes).items() if mode != "default"]:
+            if any(requests):
+                return
+            raise SetupError(
+                f"{path} has not been tried on these GPUs, and with {' and '.join(obstacles)} "
+                f"no child process can try it safely; {remedy(path)}"
+            )
+        self._run(f"the trial of {path} in child processes", config)
+        self.cache.write(entry, b"passed")
+
+    def _run(self, name: str, config: Config) -> None:
+        bootstrap = self.bootstrap
+        with ExitStack() as owned:
+            task = Task(bootstrap.rank, bootstrap.size, self.device, config)
+            child = bootstrap.step(name, lambda: owned.enter_context(_started(task)))
+            messages = bootstrap.exchange(name, partial(child.receive, START_TIMEOUT_S))
+            while not (last := [message.value for message in messages if message.is_last]):
+                child.send([message.value for message in messages])
+                messages = bootstrap.exchange(name, partial(child.receive, STEP_TIMEOUT_S))
+        if refusal := next(filter(None, last), None):
+            raise SetupError(f"{name} failed: {refusal}")
+
+
+@dataclass(frozen=True)
+class _Child:
+    process: subprocess.Popen[bytes]
+    pipe: Connection
+    output: IO[bytes]
+
+    def send(self, value: object) -> None:
+        with suppress(OSError):  # `receive` says how it died
+            self.pipe.send(value)
+
+    def receive(self, timeout_s: float) -> Message:
+        if not self.pipe.poll(timeout_s):
+            raise TimeoutError(f"the child process hung for {timeout_s:g} s")
+        try:
+            message: Message = self.pipe.recv()
+        except (EOFError, OSError):
+            status = self.process.wait(_EXIT_TIMEOUT_S)
+            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+            self.output.seek(0)
+            last_line = self.output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise ChildProcessError(f"the child process died ({how}) {last_line}".strip()) from None
+        return message
+
+
+@contextmanager
+def _started(task: Task) -> Iterator[_Child]:
+    environment = os.environ | pretence().for_child() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if task.device.type == "cuda":
+        # The variable may have changed since CUDA read it, as under Ray.
+        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(f"GPU-{gpu.uuid}" for gpu in gpus)
+    ours, theirs = Pipe()
+    with ours, tempfile.TemporaryFile() as output:
+        with theirs:
+            process = subprocess.Popen(
+                [*COMMAND, str(theirs.fileno())],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+            )
+        try:
+            child = _Child(process, ours, output)
+            child.send(task)
+            yield child
+        finally:
+            # Its memory must be back before an engine measures what is free.
+            process.kill()
+            with suppress(subprocess.TimeoutExpired):  # it is stuck inside the driver
+                process.wait(_EXIT_TIMEOUT_S)

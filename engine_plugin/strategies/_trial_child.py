@@ -1,0 +1,65 @@
+"""The process that _trial.py starts for each rank. Its one argument is the descriptor of a pipe."""
+
+import os
+import signal
+import sys
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from engine_plugin.errors import SetupError
+from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.strategies._backend import Backend
+from engine_plugin.strategies._endpoint import Endpoint
+from engine_plugin.strategies._exchanges import EXCHANGES
+from engine_plugin.strategies._trial import START_TIMEOUT_S, STEP_TIMEOUT_S, Message, Task
+
+Value = TypeVar("Value")
+
+
+class _RelayedBootstrap(Bootstrap):
+    def __init__(self, pipe: Connection, rank: int, size: int) -> None:
+        self._pipe, self.rank, self.size = pipe, rank, size
+
+    @property
+    def store(self) -> dist.Store:
+        return dist.HashStore()
+
+    def _all_gather(self, value: Value) -> list[Value]:
+        # Ends a child that hangs after its parent has died.
+        signal.alarm(round(START_TIMEOUT_S + STEP_TIMEOUT_S))
+        self._pipe.send(Message(False, value))
+        values: list[Value] = self._pipe.recv()
+        return values
+
+
+class _NoBackend(Backend):
+    def __init__(self) -> None:
+        self.capturable = False
+
+
+def _refusals(bootstrap: Bootstrap, task: Task) -> str:
+    try:
+        endpoint = Endpoint(bootstrap, task.device, task.config, _NoBackend(), role="trial")
+    except SetupError as error:
+        return str(error)
+    if reason := endpoint.fallback_reason or "; ".join(endpoint.refused.values()):
+        return reason
+    has_multicast = any(EXCHANGES[name].multicasts for name in endpoint.dispatcher.admitted)
+    return "" if has_multicast == task.config.multicast else "the children's GPUs do not offer multicast"
+
+
+def main() -> None:
+    pipe = Connection(int(sys.argv[1]))
+    task: Task = pipe.recv()
+    torch.set_num_threads(1)
+    if task.device.type == "cuda":
+        torch.cuda.set_device(task.device)
+    pipe.send(Message(True, _refusals(_RelayedBootstrap(pipe, task.rank, task.size), task)))
+    os._exit(0)  # An orderly exit would wait for the device.
+
+
+if __name__ == "__main__":
+    main()
