@@ -78,15 +78,13 @@ def _bytes_in(text: str) -> int:
         raise ValueError(
             f"{text!r} is ambiguous; write a size with no mark between thousands, such as 65536 or 1.5 MiB"
         )
-    if prefix and prefix.isupper() and unit == "b":
-        raise ValueError(f"{text!r} could be bits or bytes; end a size with B, as in MB or MiB")
     scale: int = (1024 if match["binary"] else 1000) ** ("kmgtpe".index(prefix.lower()) + 1) if prefix else 1
     numerator, denominator = Decimal(digits.replace(",", "")).as_integer_ratio()
     size, rest = divmod(numerator * scale, denominator * (8 if word(unit) == "bit" else 1))
     if rest and not (prefix and size):
         raise ValueError(f"{text!r} is not a whole number of bytes")
-    if prefix and not (unit or match["binary"]):
-        # Kubernetes reads 64M in powers of 1000, as stored option files expect; Docker and vLLM in 1024.
+    if prefix and (not (unit or match["binary"]) or (prefix.isupper() and unit == "b")):
+        # Docker and vLLM read 64M in powers of 1024, and 64Mb could be bits. Stored files expect this value.
         _log.warning("tpfuse reads the size %r as %d bytes; write a unit such as MB or MiB", text, size)
     return size
 

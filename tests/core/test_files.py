@@ -226,7 +226,7 @@ def test_a_value_is_read_as_typed(tmp_path, monkeypatch, key, text, value):
 
 NOT_SIZES = (
     *("4*1024*1024", "1 << 20", "1 048 576", "1.048.576", "1,5 MiB", "1,024 KiB", "10,48,576", "64.000"),
-    *("2^20", "1 MiB 512 KiB", "64 MiB per rank", "1-2 MiB", "64MiB/s", "50%", "64Mb", "64 Mib", "1:30"),
+    *("2^20", "1 MiB 512 KiB", "64 MiB per rank", "1-2 MiB", "64MiB/s", "50%", "1:30"),
     *("1.5", "0.5 B", "0.0001 KiB", "3 bit", "-1", "-1 MiB", "1e999999999", "yes", "off", "MiB"),
 )
 
@@ -269,6 +269,12 @@ def test_a_size_with_half_a_unit_is_decimal_and_says_so(caplog):
     assert Config(workspace_bytes="64MB") == Config(workspace_bytes=64 * 10**6) and not caplog.text
     assert Config(workspace_bytes="64M").workspace_bytes == 64 * 10**6
     assert "'64M' as 64000000 bytes" in caplog.text
+
+
+@pytest.mark.parametrize(("text", "size"), [("64Mb", 64 * 10**6), ("64 Mib", 64 << 20)])
+def test_a_lower_case_b_is_bytes_as_in_stored_files_and_says_so(caplog, text, size):
+    assert Config(workspace_bytes=text).workspace_bytes == size
+    assert f"{text!r} as {size} bytes" in caplog.text
 
 
 @pytest.mark.parametrize("key", ["cache_dir", "plan"])
