@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from engine_plugin.errors import SetupError
 
@@ -33,7 +34,7 @@ class Bootstrap:
         self.size: int = group.size()
 
     @property
-    def store(self) -> dist.Store:
+    def store(self) -> Store:
         """For telling the peers something without waiting for them."""
         return self.group.get_group_store()
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 _POLL_S = 0.005
 _STORE_TIMEOUT_S = 0.5
@@ -20,7 +20,7 @@ _STORE_TIMEOUT_S = 0.5
 
 @dataclass
 class _Pending:
-    store: dist.Store
+    store: Store
     key: str
     ranks: int
     free: Callable[[], None]
@@ -49,9 +49,7 @@ class _Pending:
 _pending: deque[_Pending] = deque()
 
 
-def free_after_peers(
-    store: dist.Store, key: str, ranks: int, free: Callable[[], None], wait_s: float
-) -> None:
+def free_after_peers(store: Store, key: str, ranks: int, free: Callable[[], None], wait_s: float) -> None:
     """Say that this rank has let go, and call `free` once all have said so under the same key."""
     entry, deadline = _Pending(store, key, ranks, free), time.monotonic() + wait_s
     while not entry.is_due() and not entry.has_lost_store and time.monotonic() < deadline:

@@ -176,7 +176,8 @@ class Admission:
 
         with ExitStack() as owned:
             try:
-                islands = Islands(bootstrap, self._topology, self._config, dispatcher, type(self._endpoint))
+                open_island = partial(type(self._endpoint), turned_off=self._endpoint.paths.turned_off)
+                islands = Islands(bootstrap, self._topology, self._config, dispatcher, open_island)
                 owned.callback(islands.close)
                 dispatcher.hierarchy = islands.hierarchy
                 dispatcher.adopt((HIERARCHICAL,), None)

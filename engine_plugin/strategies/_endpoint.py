@@ -60,8 +60,10 @@ class Endpoint:
         config: Config,
         backend: Backend,
         role: Literal["group", "island", "trial"] = "group",
+        turned_off: dict[str, str] | None = None,
     ) -> None:
         self.bootstrap, self.config, self._role = bootstrap, config, role
+        self._turned_off = turned_off
         self.topology: Topology | None = None
         self.channel: Channel | None = None
         self.workspace: Workspace | None = None
@@ -142,7 +144,7 @@ class Endpoint:
 
         try:
             channel = bootstrap.step("opening the device", open_channel)
-            self.paths = find_paths(bootstrap, self.driver, config)
+            self.paths = find_paths(bootstrap, self.driver, config, self._turned_off)
         except SetupError as error:
             self.owned.close()
             self._channels.clear()

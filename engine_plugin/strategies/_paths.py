@@ -1,5 +1,6 @@
 """Which of a machine's paths a group may use: an option decides, or else the operator's NCCL variables."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -39,15 +40,20 @@ def remedy(path: str) -> str:
     return f"set {_PATHS[path].option} to use it anyway"
 
 
-def find_paths(bootstrap: Bootstrap, driver: Driver, config: Config) -> Paths:
-    """Collective. A variable counts if any rank has it, and an option if any rank gave it."""
+def find_paths(
+    bootstrap: Bootstrap, driver: Driver, config: Config, inherited: Mapping[str, str] | None = None
+) -> Paths:
+    """Collective. A variable counts if any rank has it, and an option if any rank gave it.
+
+    An island inherits what is turned off in its whole group.
+    """
     found = survey(bootstrap, driver)
     claimed = found.topology()
     votes = bootstrap.exchange(
         "reading NCCL's variables",
         lambda: (_operator.turned_off(), {path for path in _PATHS if is_asked_for(path, config)}),
     )
-    turned_off = {}
+    turned_off = dict(inherited or {})
     for name, path in _PATHS.items():
         ranks = grouped(path.variable in variables for variables, _ in votes).get(True)
         is_wanted = name != "multicast" or config.multicast

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 
 from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap
@@ -24,8 +24,8 @@ class _RelayedBootstrap(Bootstrap):
         self._pipe, self.rank, self.size = pipe, rank, size
 
     @property
-    def store(self) -> dist.Store:
-        return dist.HashStore()
+    def store(self) -> Store:
+        return HashStore()
 
     def _all_gather(self, value: Value) -> list[Value]:
         # Ends a child that hangs after its parent has died.

@@ -148,6 +148,7 @@ def test_a_strategy_that_stores_outside_its_message_is_not_admitted(ranks, place
 
 
 def short_of_descriptors(ctx, spare):
+    torch.backends.cpu.get_cpu_capability()  # torch reads it once, and never recovers if that fails
     with ExitStack() as taken:
         if ctx.rank == 1:
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
