@@ -13,18 +13,17 @@ import torch
 from torch import Tensor
 
 from engine_plugin.ulysses import _reference
+from engine_plugin.ulysses._reference import SCALE_BYTES
 from engine_plugin.ulysses._route import Box, Route
 from engine_plugin.ulysses._streams import Work
 
 # Takes what `torch.distributed.all_to_all_single` does: the output, the input, and the split of each.
 AllToAll = Callable[[Tensor, Tensor, list[int], list[int]], object]
 
-SCALE_BYTES = 4
-
 
 def prepare(all_to_all: AllToAll, x: Tensor, route: Route, table: Tensor, fp8: bool, capturing: bool) -> Work:
     batch, _, _, head_size = route.x_shape
-    row_bytes = head_size + -head_size % SCALE_BYTES + SCALE_BYTES if fp8 else head_size * x.itemsize
+    row_bytes = _reference.coded_bytes(head_size) if fp8 else head_size * x.itemsize
     sent, received = ([batch * box.cells * row_bytes for box in end] for end in (route.sent, route.received))
     outgoing, incoming = (x.new_empty(sum(sizes), dtype=torch.uint8) for sizes in (sent, received))
     out = x.new_empty(route.out_shape)

@@ -64,7 +64,8 @@ def _counts(name: str, values: Any) -> tuple[int, ...]:
 
 def _count(name: str, value: Any) -> int:
     try:
-        count = operator.index(value)
+        # While tracing, a symbolic size passes for an int, and `index` would make a constant of it.
+        count = value if type(value) is int else operator.index(value)
     except TypeError:
         raise TypeError(f"{name}: {value!r} is not an integer") from None
     if count < 0:

@@ -66,6 +66,18 @@ class Transfer:
         self._let_go()
 
 
+class TracedTransfer(Transfer):
+    """What a call returns under torch.compile, where the op has waited for the transfer already."""
+
+    def __init__(self, out: Tensor, check: Callable[[], None]) -> None:
+        self._in_flight, self._out, self._check = None, out, check
+
+    def wait(self) -> Tensor:
+        if not torch.compiler.is_compiling():
+            self._check()
+        return self._out
+
+
 def untraced(function: Callable[..., Result], *arguments: Any) -> Result:
     """Call it between two of torch.compile's graphs. As a decorator, `disable` would import the compiler."""
     result: Result = torch.compiler.disable(function)(*arguments)

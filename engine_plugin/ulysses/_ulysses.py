@@ -1,12 +1,15 @@
 """The public calls. This is the one file that reaches into the communicator."""
 
+import itertools
 import logging
+import weakref
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from engine_plugin._tensors import in_memory, require_dense
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import SetupError, Unsupported
 from engine_plugin.kernels._spec import DTYPES
@@ -14,9 +17,11 @@ from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.ulysses import _backend
 from engine_plugin.ulysses._agreement import Agreement
 from engine_plugin.ulysses._layout import HeadSplit, Layout, checked_head_split
+from engine_plugin.ulysses._op import TransferOp
 from engine_plugin.ulysses._push import Push
+from engine_plugin.ulysses._reference import fp8_saves_bytes
 from engine_plugin.ulysses._route import Direction, Route, Routes
-from engine_plugin.ulysses._streams import Transfer, is_capturing, side_stream, untraced
+from engine_plugin.ulysses._streams import TracedTransfer, Transfer, is_capturing, side_stream, untraced
 
 PUSH = "push"
 
@@ -25,11 +30,16 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # The kernels number a tensor's rows in 32 bits.
 _MOST_ROWS = 1 << 31
 
+# How compiled graphs find them.
+_by_name: "weakref.WeakValueDictionary[str, Ulysses]" = weakref.WeakValueDictionary()
+_numbers: "weakref.WeakKeyDictionary[Communicator, itertools.count[int]]" = weakref.WeakKeyDictionary()
+
 
 class Ulysses:
     """Making one is collective, and so is every call: all ranks make the same calls in the same order.
 
-    The communicator's `check`, `set_timeout`, `suspend`, `resume` and `close` cover it.
+    The communicator's `check`, `set_timeout`, `suspend`, `resume` and `close` cover it. Its workspace is
+    also freed with its last reference, unless a graph has captured one of its calls.
     Calls are not differentiable. docs/ulysses.md has the details.
 
     Args:
@@ -37,7 +47,12 @@ class Ulysses:
     """
 
     def __init__(
-        self, comm: Communicator, *, max_sms: int | None = None, _all_to_all: _backend.AllToAll | None = None
+        self,
+        comm: Communicator,
+        *,
+        max_sms: int | None = None,
+        _all_to_all: _backend.AllToAll | None = None,
+        _workspace_bytes: int | None = None,
     ) -> None:
         if not isinstance(comm, Communicator):
             raise TypeError(f"comm must be a Communicator, not {type(comm).__name__}")
@@ -49,18 +64,22 @@ class Ulysses:
         self._all_to_all = _all_to_all or partial(dist.all_to_all_single, group=group)
         self._backend_is_capturable = endpoint.dispatcher.backend.capturable
         self._agreement = Agreement(endpoint.bootstrap, group, comm.device)
-        self._routes, self._side = Routes(comm.rank), side_stream(comm.device)
+        self._routes = Routes(comm.rank)
         self._push: Push | None = None
         self._why_no_push = ""
         with self._lock:
             self._require_usable()
             endpoint.bootstrap.agree("the all-to-all's options", {"max_sms": max_sms})
+            self._side = endpoint.bootstrap.step("making a stream", partial(side_stream, comm.device))
             try:
-                self._push = Push(endpoint, comm.device, max_sms)
+                self._push = Push(endpoint, comm.device, max_sms, _workspace_bytes)
+                weakref.finalize(self, self._push.drop).atexit = False
             except SetupError as error:
                 self._why_no_push = str(error)
                 if comm.rank == 0 and comm.world_size > 1:
                     _log.warning("tpfuse leaves every all-to-all to the backend: %s", error)
+            self._name = f"{comm.name}/{next(_numbers.setdefault(comm, itertools.count()))}"
+            _by_name[self._name] = self
 
     @property
     def strategies(self) -> tuple[str, ...]:
@@ -110,11 +129,19 @@ class Ulysses:
         self, direction: Direction, x: Tensor, layout: Layout, fp8: bool, strategy: str | None
     ) -> Transfer:
         if torch.compiler.is_dynamo_compiling():
-            return untraced(self._start, direction, x, layout, fp8, strategy)
+            if hasattr(type(x), "to_local"):  # A DTensor would not reach the op, to be refused by name.
+                return untraced(self._start, direction, x, layout, fp8, strategy)
+            # The op makes the other checks when it runs, so their errors are those of an eager call.
+            self._check_signature(x, layout, fp8, strategy)
+            out = _transfer(self._name, self._comm.rank, direction, x.detach(), layout, fp8, strategy)
+            return TracedTransfer(out, self._raise_known_failure)
         device = self._comm.device
         with self._lock:
             self._require_usable()
-            self._check_arguments(x, layout, fp8)
+            self._check_signature(x, layout, fp8, strategy)
+            x = in_memory("x", x)
+            self._check_values(x, layout, fp8)
+            fp8 = fp8 and fp8_saves_bytes(layout)
             capturing = is_capturing(device)
             route = self._routes.get(layout, direction, capturing)
             if x.shape != route.x_shape:
@@ -126,14 +153,16 @@ class Ulysses:
             if push is None and not capturing:
                 # The kernel compares layouts as it runs, whereas the backend may hang on unequal messages.
                 self._agreement.confirm(layout)
-            values, table = _plain(x, as_integers=not fp8), route.table(device, capturing)
+            # Every copy of an integer keeps its bits.
+            values = x if fp8 else x.view(_INTEGERS.get(x.itemsize, x.dtype))
+            table = route.table(device, capturing)
             if push is None:
                 work = _backend.prepare(self._all_to_all, values, route, table, fp8, capturing)
             else:
-                work = push.kernel.prepare(values, route, table, fp8)
+                work = push.prepare(values, route, table, fp8, capturing)
             return Transfer(work._replace(out=work.out.view(x.dtype)), self._side, self._raise_known_failure)
 
-    def _check_arguments(self, x: Tensor, layout: Layout, fp8: bool) -> None:
+    def _check_signature(self, x: Tensor, layout: Layout, fp8: bool, strategy: str | None) -> None:
         comm = self._comm
         _require_four_dimensions(x)
         if not isinstance(layout, Layout):
@@ -142,21 +171,24 @@ class Ulysses:
             )
         if len(layout.tokens) != comm.world_size:
             raise ValueError(f"layout is for {len(layout.tokens)} ranks, but the group has {comm.world_size}")
+        if not isinstance(fp8, bool):
+            raise TypeError(f"fp8 must be True or False, not {fp8!r}")
+        if strategy not in (None, PUSH, BACKEND):
+            raise ValueError(f"strategy must be {PUSH!r}, {BACKEND!r} or None, not {strategy!r}")
+
+    def _check_values(self, x: Tensor, layout: Layout, fp8: bool) -> None:
+        comm = self._comm
         if max(layout.batch, 1) * max(sum(layout.tokens), 1) * max(sum(layout.heads), 1) >= _MOST_ROWS:
             raise ValueError("layout: batch x tokens x heads must be below 2^31")
         if x.device != comm.device:
             raise ValueError(f"x is on {x.device}, but the communicator is on {comm.device}")
         if x.dtype != layout.dtype:
             raise TypeError(f"x is {x.dtype}, but the layout is for {layout.dtype}")
-        if not isinstance(fp8, bool):
-            raise TypeError(f"fp8 must be True or False, not {fp8!r}")
         if fp8 and x.dtype not in DTYPES:
             raise TypeError(f"fp8 needs x in bfloat16, float16 or float32, not {x.dtype}")
 
     def _choose(self, route: Route, fp8: bool, strategy: str | None, capturing: bool) -> Push | None:
         """None is the backend."""
-        if strategy not in (None, PUSH, BACKEND):
-            raise ValueError(f"strategy must be {PUSH!r}, {BACKEND!r} or None, not {strategy!r}")
         if strategy != BACKEND:
             why_not = self._why_no_push if self._push is None else self._push.kernel.why_not(route, fp8)
             if not why_not:
@@ -175,13 +207,17 @@ class Ulysses:
 def _require_four_dimensions(x: Tensor) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    if x.layout != torch.strided or x.is_nested or x.is_quantized:
-        raise TypeError("x must be a dense tensor, not a sparse, nested or quantized one")
+    require_dense("x", x)
     if x.dim() != 4:
         raise ValueError(f"x must be [batch, tokens, heads, head_size], not {list(x.shape)}")
 
 
-def _plain(x: Tensor, as_integers: bool) -> Tensor:
-    """A tensor whose memory holds its values. Every copy of an integer keeps its bits."""
-    x = x.detach().resolve_conj().resolve_neg()
-    return x.view(_INTEGERS.get(x.itemsize, x.dtype)) if as_integers else x
+def _start_by_name(
+    name: str, direction: Direction, x: Tensor, layout: Layout, fp8: bool, strategy: str | None
+) -> Transfer:
+    if (ulysses := _by_name.get(name)) is None:
+        raise RuntimeError(f"the Ulysses object that this graph was compiled with is gone ({name})")
+    return ulysses._start(direction, x, layout, fp8, strategy)
+
+
+_transfer = TransferOp("_ulysses_transfer", _start_by_name)

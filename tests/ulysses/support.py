@@ -1,10 +1,13 @@
 """Seeded all-to-alls, with the results that the reference gives for them."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 
+from engine_plugin.memory._workspace import Workspace
 from engine_plugin.ulysses import Layout, Ulysses, _reference
 from engine_plugin.ulysses._layout import split_heads
 from tests.support.cases import BF16, FP16, FP32, assert_same_bits, communicator
@@ -18,6 +21,19 @@ def shared_ulysses(ctx, **options):
     if (key := ("ulysses", comm.name)) not in ctx.cache:
         ctx.cache[key] = Ulysses(comm)
     return ctx.cache[key]
+
+
+@contextmanager
+def workspaces():
+    """Yields a function that lists the sizes of the workspaces made in the block that are still open."""
+    made, original = [], Workspace.__init__
+
+    def make(workspace, *args, **kwargs):
+        original(workspace, *args, **kwargs)
+        made.append(workspace)
+
+    with mock.patch.object(Workspace, "__init__", make):
+        yield lambda: sorted(workspace.size for workspace in made if workspace.addresses)
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,64 @@ def test_a_conjugated_broadcast_view_moves_by_its_values(ranks):
     ranks.run(2, lazy_and_broadcast_inputs)
 
 
+def inputs_without_memory(ctx):
+    from torch._subclasses import FakeTensorMode
+    from torch.distributed._functional_collectives import all_reduce
+
+    ulysses, layout = shared_ulysses(ctx), Case((3, 3), 4, dtype=FP32).layout
+    ones = torch.ones(1, 3, 4, 16, device=ctx.device)
+    freed = ones.clone()
+    freed.untyped_storage().resize_(0)
+    for strategy in BOTH:
+        zeros = torch._efficientzerotensor(ones.shape, device=ctx.device)
+        for x, value in ((all_reduce(ones, "sum", ctx.group), 2), (zeros, 0)):
+            out = ulysses.to_heads(x, layout, strategy=strategy).wait()
+            assert type(out) is torch.Tensor and out.unique().tolist() == [value]
+        for x, kind in ((FakeTensorMode().from_tensor(ones), "FakeTensor"), (freed, "storage was freed")):
+            with pytest.raises(TypeError, match=kind):
+                ulysses.to_heads(x, layout, strategy=strategy)
+    with pytest.raises(TypeError, match=r"torch\.func"):
+        torch.vmap(lambda x: ulysses.to_heads(x, layout).wait())(ones[None])
+
+
+def test_a_tensor_with_no_memory_of_its_own_moves_or_is_refused(ranks):
+    ranks.run(2, inputs_without_memory)
+
+
+def padding_of_nan(ctx):
+    ulysses = shared_ulysses(ctx)
+    for head_size in (7, 40, 96):
+        case = Case((6, 6), 3, head_size=head_size, fp8=True)
+        inputs, outputs = case.inputs_and_outputs("to_heads")
+        x = inputs[ctx.rank].to(ctx.device, copy=True)
+        x[:, 3], x[:, 5] = torch.nan, torch.inf
+        real = [token for token in range(12) if token % 6 not in (3, 5)]
+        for strategy in BOTH:
+            out = ulysses.to_heads(x, case.layout, fp8=True, strategy=strategy).wait()
+            assert torch.equal(out[:, real].cpu(), outputs[ctx.rank][:, real])
+
+
+def test_a_padding_token_changes_no_other_under_fp8(ranks):
+    ranks.run(2, padding_of_nan)
+
+
+def nothing_to_save(ctx, dtype, head_size, is_exact):
+    ulysses = shared_ulysses(ctx)
+    case = Case((3,) * ctx.world, 4, head_size=head_size, dtype=dtype, fp8=True)
+    x = case.inputs_and_outputs("to_heads")[0][ctx.rank].to(ctx.device)
+    for strategy in ulysses.strategies:
+        plain, coded = (ulysses.to_heads(x, case.layout, fp8=fp8, strategy=strategy) for fp8 in (False, True))
+        assert torch.equal(plain.wait(), coded.wait()) == is_exact
+
+
+@pytest.mark.parametrize(
+    ("world", "dtype", "head_size", "is_exact"),
+    [(2, BF16, 6, True), (2, BF16, 7, False), (2, FP32, 2, True), (2, FP32, 3, False), (1, BF16, 128, True)],
+)
+def test_fp8_that_would_save_no_bytes_is_not_used(ranks, world, dtype, head_size, is_exact):
+    ranks.run(world, nothing_to_save, dtype, head_size, is_exact)
+
+
 def heads_too_wide_for_the_kernel(ctx):
     ulysses, case = shared_ulysses(ctx), Case((2, 3), 3, head_size=520, fp8=True)
     with pytest.raises(Unsupported, match="up to 512 values as FP8, not 520"):

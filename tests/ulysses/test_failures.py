@@ -150,6 +150,32 @@ def test_a_peer_that_is_silent_or_has_closed_is_not_waited_for(ranks, closes):
     ranks.run(2, absent_peer, closes)
 
 
+def after_a_failed_allreduce(ctx):
+    with new_communicator(ctx) as comm:
+        ulysses = Ulysses(comm)
+        earlier, x = start(ctx, ulysses, CASE), torch.ones(1, 3, 4, 16, dtype=BF16, device=ctx.device)
+        ctx.synchronize()
+        ctx.barrier()
+        comm.set_timeout(0.2)
+        if ctx.rank == 0:
+            comm.all_reduce(x)
+            ctx.synchronize()
+            for call in (
+                earlier.wait,
+                lambda: ulysses.layout(x),
+                lambda: ulysses.to_heads(x, CASE.layout),
+                lambda: ulysses.to_heads(x, CASE.layout, strategy="backend"),
+                lambda: Ulysses(comm),
+            ):
+                with pytest.raises(CollectiveTimeout, match="all_reduce"):
+                    call()
+        ctx.barrier()
+
+
+def test_every_call_raises_the_failure_of_an_allreduce(ranks):
+    ranks.run(2, after_a_failed_allreduce)
+
+
 def life_cycle(ctx):
     with new_communicator(ctx) as comm:
         with pytest.raises(SetupError, match="max_sms is 1 on rank 0 and 2 on rank 1"):
