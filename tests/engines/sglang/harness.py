@@ -20,6 +20,7 @@ import psutil
 import pytest
 import torch
 
+from engine_plugin._operator import _RECORD, NVLS
 from tests.engines.vllm.harness import NEW_TOKENS, ROOT, EngineFailed, wait_until
 from tools.sglang_shims import sglang_shims
 from tools.vllm_shims.vllm_shims import ONE_GPU_OPTIONS
@@ -56,7 +57,9 @@ def switch(**options):
 def environment(**extra):
     shims = sglang_shims.environment(MACHINE)
     search_path = os.pathsep.join([str(ROOT), shims["PYTHONPATH"]])
-    return {**os.environ, **shims, "PYTHONPATH": search_path, "HF_HUB_OFFLINE": "1", "TPFUSE": "", **extra}
+    # An earlier test may have loaded a plugin in this process, which records the operator's switches.
+    inherited = {name: value for name, value in os.environ.items() if name not in (_RECORD, NVLS)}
+    return {**inherited, **shims, "PYTHONPATH": search_path, "HF_HUB_OFFLINE": "1", "TPFUSE": "", **extra}
 
 
 def engine_arguments(model, **overrides):

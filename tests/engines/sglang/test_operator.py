@@ -11,6 +11,24 @@ from tests.engines.sglang import harness
 
 pytestmark = [pytest.mark.engine, harness.cpu_only]
 
+MULTICAST = {"multicast_push", "switch_reduce"}
+
+
+@pytest.mark.parametrize(
+    ("operators", "kept"), [({}, MULTICAST), ({NVLS: "0"}, set())], ids=["default", "off"]
+)
+def test_the_engine(launcher, llama, tmp_path, operators, kept):
+    env = harness.switch() | {"TPFUSE_PRETEND": "multicast", **operators}
+    run = launcher.generate(llama, tmp_path, env=env, then=_read_the_variable)
+    assert run.tokens == llama.tokens
+    assert run.extra == "0"
+    assert MULTICAST & run.stats[0]["tp"]["strategies"].keys() == kept
+    assert (f"{NVLS}=0" in run.log) == bool(operators)
+
+
+def _read_the_variable(engine, prompts):
+    return os.environ[NVLS]
+
 
 def _start_as_launch_server_does(arguments):
     """That function sets SGLang's variables, and only then loads the plugins."""
