@@ -15,7 +15,7 @@ from engine_plugin.ulysses._layout import Layout
 from engine_plugin.ulysses._route import Direction
 from engine_plugin.ulysses._streams import Transfer
 
-# From the name of whatever serves the op, and the arguments of `Ulysses._start`.
+# From the name of whatever serves the op, and the arguments of `Ulysses._launch`.
 Start = Callable[[str, Direction, Tensor, Layout, bool, str | None], Transfer]
 
 _SCHEMA = (

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from engine_plugin._tensors import in_memory, require_dense
+from engine_plugin._torch import count_dispatch_modes, is_tracing
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import SetupError, Unsupported
 from engine_plugin.kernels._spec import DTYPES
@@ -60,24 +61,25 @@ class Ulysses:
             raise ValueError(f"max_sms must be a positive integer or None, not {max_sms!r}")
         self._comm, self._lock, self._require_usable = comm, comm._lock, comm._require_usable
         endpoint = comm._endpoint
-        group = endpoint.bootstrap.group
-        self._all_to_all = _all_to_all or partial(dist.all_to_all_single, group=group)
+        bootstrap = endpoint.bootstrap
+        self._all_to_all = _all_to_all or partial(dist.all_to_all_single, group=bootstrap.group)
         self._backend_is_capturable = endpoint.dispatcher.backend.capturable
-        self._agreement = Agreement(endpoint.bootstrap, group, comm.device)
+        self._agreement = Agreement(bootstrap, bootstrap.group, comm.device)
         self._routes = Routes(comm.rank)
         self._push: Push | None = None
         self._why_no_push = ""
         with self._lock:
             self._require_usable()
-            endpoint.bootstrap.agree("the all-to-all's options", {"max_sms": max_sms})
-            self._side = endpoint.bootstrap.step("making a stream", partial(side_stream, comm.device))
-            try:
-                self._push = Push(endpoint, comm.device, max_sms, _workspace_bytes)
-                weakref.finalize(self, self._push.drop).atexit = False
-            except SetupError as error:
-                self._why_no_push = str(error)
-                if comm.rank == 0 and comm.world_size > 1:
-                    _log.warning("tpfuse leaves every all-to-all to the backend: %s", error)
+            with bootstrap.section():
+                bootstrap.agree("the all-to-all's options", {"max_sms": max_sms})
+                self._side = bootstrap.step("making a stream", partial(side_stream, comm.device))
+                try:
+                    self._push = Push(endpoint, comm.device, max_sms, _workspace_bytes)
+                    weakref.finalize(self, self._push.drop).atexit = False
+                except SetupError as error:
+                    self._why_no_push = str(error)
+            if self._push is None and comm.rank == 0 and comm.world_size > 1:
+                _log.warning("tpfuse leaves every all-to-all to the backend: %s", self._why_no_push)
             self._name = f"{comm.name}/{next(_numbers.setdefault(comm, itertools.count()))}"
             _by_name[self._name] = self
 
@@ -128,13 +130,20 @@ class Ulysses:
     def _start(
         self, direction: Direction, x: Tensor, layout: Layout, fp8: bool, strategy: str | None
     ) -> Transfer:
+        is_traced = torch.compiler.is_dynamo_compiling() or (count_dispatch_modes() and is_tracing())
+        # A DTensor would not reach the op, to be refused by name.
+        if not is_traced or hasattr(type(x), "to_local"):
+            return self._launch(direction, x, layout, fp8, strategy)
+        # The op makes the other checks when it runs, so their errors are those of an eager call.
+        self._check_signature(x, layout, fp8, strategy)
+        out = _transfer(self._name, self._comm.rank, direction, x.detach(), layout, fp8, strategy)
+        return TracedTransfer(out, self._raise_known_failure)
+
+    def _launch(
+        self, direction: Direction, x: Tensor, layout: Layout, fp8: bool, strategy: str | None
+    ) -> Transfer:
         if torch.compiler.is_dynamo_compiling():
-            if hasattr(type(x), "to_local"):  # A DTensor would not reach the op, to be refused by name.
-                return untraced(self._start, direction, x, layout, fp8, strategy)
-            # The op makes the other checks when it runs, so their errors are those of an eager call.
-            self._check_signature(x, layout, fp8, strategy)
-            out = _transfer(self._name, self._comm.rank, direction, x.detach(), layout, fp8, strategy)
-            return TracedTransfer(out, self._raise_known_failure)
+            return untraced(self._launch, direction, x, layout, fp8, strategy)
         device = self._comm.device
         with self._lock:
             self._require_usable()
@@ -217,7 +226,7 @@ def _start_by_name(
 ) -> Transfer:
     if (ulysses := _by_name.get(name)) is None:
         raise RuntimeError(f"the Ulysses object that this graph was compiled with is gone ({name})")
-    return ulysses._start(direction, x, layout, fp8, strategy)
+    return ulysses._launch(direction, x, layout, fp8, strategy)
 
 
 _transfer = TransferOp("_ulysses_transfer", _start_by_name)

@@ -126,14 +126,15 @@ def test_one_rank_short_of_descriptors_gives_one_verdict(ranks):
 
 
 def short_of_memory(ctx):
-    def fail(_device):
-        raise torch.OutOfMemoryError("no room for a stream")
+    def fail(*_arguments):
+        raise torch.OutOfMemoryError("no room")
 
     with new_communicator(ctx) as comm:
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(SetupError, match=r"rank 1: .*no room"):
-            if ctx.rank == 1:
-                patch.setattr(_ulysses, "side_stream", fail)
-            Ulysses(comm)
+        for step in ("side_stream", "Push"):  # one inside a vote, and one between two
+            with pytest.MonkeyPatch.context() as patch, pytest.raises(SetupError, match=r"rank 1: .*no room"):
+                if ctx.rank == 1:
+                    patch.setattr(_ulysses, step, fail)
+                Ulysses(comm)
         if ctx.rank == 1:
             ctx.monkeypatch.setattr(type(comm._endpoint.driver), "free_bytes", lambda _: 0)
         assert Ulysses(comm).strategies == ("backend",)

@@ -65,6 +65,21 @@ def test_symbolic_sizes_give_one_graph(ranks):
     ranks.run(2, any_size, timeout=300)
 
 
+def exported(ctx):
+    ulysses = shared_ulysses(ctx)
+
+    class ToHeads(torch.nn.Module):
+        def forward(self, x):
+            return ulysses.to_heads(x, CASE.layout).wait()
+
+    program = torch.export.export(ToHeads(), (torch.zeros_like(shard(ctx)),))
+    assert_same(program.module()(shard(ctx)), CASE.inputs_and_outputs("to_heads")[1][ctx.rank], fp8=False)
+
+
+def test_an_exported_program_makes_the_transfer(ranks):
+    ranks.run(2, exported, timeout=300)
+
+
 def across_graph_breaks(ctx):
     """`layout()` breaks the graph, and a transfer may start on one side of a graph and end on the other."""
     ulysses = shared_ulysses(ctx)

@@ -79,7 +79,7 @@ class Attention:
 def _start(
     group_name: str, direction: Direction, x: Tensor, layout: Layout, fp8: bool, strategy: str | None
 ) -> Transfer:
-    return require_active().ulysses(group_name, x.device)._start(direction, x, layout, fp8, strategy)
+    return require_active().ulysses(group_name, x.device)._launch(direction, x, layout, fp8, strategy)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
