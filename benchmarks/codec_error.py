@@ -9,9 +9,11 @@ from engine_plugin import _codecs, reference
 
 if __name__ == "__main__":
     print("| Codec | 2 ranks | 8 ranks |\n|---|---|---|")
-    parts = list(torch.randn(8, 128, 8192, generator=torch.Generator().manual_seed(0)).bfloat16())
+    values = torch.randn(8, 128, 8192, generator=torch.Generator().manual_seed(0))
     for codec in ("none", *_codecs.CODECS):
         errors = []
+        needs_fp32 = codec != "none" and not _codecs.saves_bytes(codec, torch.bfloat16)
+        parts = list(values if needs_fp32 else values.bfloat16())
         for some in (parts[:2], parts):
             true = torch.stack(some).double().sum(0)
             total = reference.all_reduce(some) if codec == "none" else _codecs.all_reduce(some, codec)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from engine_plugin import reference
+
 BLOCK = 64  # adjacent values of a row that share a scale
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
@@ -26,8 +28,24 @@ CODECS = {
 }
 
 
+def row_width(shape: Sequence[int]) -> int:
+    return shape[-1] if shape else 1
+
+
+def saves_bytes(codec: str, dtype: torch.dtype, width: int = BLOCK) -> bool:
+    """Whether rows of `width` values are smaller coded. No other call is ever coded."""
+    return (width + row_padding(codec, width)) * CODECS[codec].bits < width * dtype.itemsize * 8
+
+
+def row_padding(codec: str, width: int) -> int:
+    """The zeros that fill a row's last block, so that no two rows share a scale."""
+    return 0 if CODECS[codec].largest is None else -width % BLOCK
+
+
 def all_reduce(parts: Sequence[Tensor], codec: str) -> Tensor:
-    """Blocks lie along the last dimension, so flatten the parts of a plain allreduce."""
+    """A row is the last dimension."""
+    if not saves_bytes(codec, parts[0].dtype, row_width(parts[0].shape)):
+        return reference.all_reduce(parts)
     total = torch.zeros_like(parts[0], dtype=torch.float32)
     for part in parts:
         total += _as_received(part.float(), codec)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from engine_plugin import _ops, _tracing
+from engine_plugin._dropped import free_dropped, free_when_dropped
 from engine_plugin._files import validated
 from engine_plugin._tensors import unwrapped
 from engine_plugin._torch import count_dispatch_modes, is_tracing
@@ -71,6 +72,7 @@ class Communicator:
         self.name = f"communicator:{next(_numbers)}" if name is None else name
         if self.name in _ops.communicators:
             raise ValueError(f"name: an open communicator is already called {self.name!r}")
+        free_dropped()
         with ExitStack() as owned:
             if is_mpi_communicator(group):
                 group = owned.enter_context(process_groups(group, self.device)).group
@@ -88,6 +90,7 @@ class Communicator:
         self._last_stats: dict[str, Any] | None = None
         self._last_failure: CollectiveError | None = None
         _ops.communicators[self.name] = self
+        self._finalizer = free_when_dropped(self, self.name, self._endpoint, self._owned)
 
     @property
     def strategies(self) -> tuple[str, ...]:
@@ -326,7 +329,9 @@ class Communicator:
             finally:
                 self._unusable = "closed"
                 _ops.communicators.pop(self.name, None)
+                self._finalizer.detach()
                 self._owned.close()
+        free_dropped()
 
     def __enter__(self) -> Self:
         return self

@@ -82,6 +82,7 @@ class CudaRuntime(Runtime):
 
     def _follow_last_stream(self, capture: int) -> None:
         """In a capture the wait becomes an edge of the graph. Replays are their caller's to order."""
+        self.was_captured |= capture != 0
         last = self._last_streams.get(capture)
         if last is not None and _capture_id(last) == capture:
             with self._current():

@@ -39,7 +39,7 @@ class EmulatedRuntime(Runtime):
     recording: ClassVar[list[Callable[[], None]] | None] = None
 
     _scheduler: ClassVar[ctypes.CDLL | None] = None
-    _scheduler_lock = threading.Lock()
+    _scheduler_lock = threading.RLock()  # a finalizer may launch, in the middle of a launch
 
     def __init__(self, cache: Cache) -> None:
         super().__init__(cache)
@@ -78,6 +78,7 @@ class EmulatedRuntime(Runtime):
         return function, grid, spec.geometry.block, spec.cluster
 
     def enter_stream(self) -> bool:
+        self.was_captured |= self.recording is not None
         return self.recording is not None
 
     def launch(self, prepared: Any, arguments: int) -> None:

@@ -1,4 +1,10 @@
-"""Serving one call: pick a route, then run a kernel, the backend, or the general path."""
+"""Serving one call: pick a route, then run a kernel, the backend, or the general path.
+
+All ranks must pick one route, so it follows only from what they share. Ranks may differ in a call's options,
+and so in the kernels that they have loaded, but they share its header. Whether a captured call is fused
+therefore depends on the headers of earlier eager calls. A rank that then lacks the kernel for its own options
+does the local steps in torch, around an unfused kernel that sends what the fused one would.
+"""
 
 import logging
 from collections import Counter, defaultdict
@@ -10,12 +16,11 @@ from typing import Any, NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from engine_plugin import reference
+from engine_plugin._codecs import row_width
 from engine_plugin._formats import Layout
 from engine_plugin._tensors import plain_key
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels._spec import Signature, SinkSpec
-from engine_plugin.quant import Quant
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._buffers import Outputs
@@ -27,10 +32,10 @@ from engine_plugin.strategies._exchanges import (
     LOCAL,
     STRATEGIES,
 )
-from engine_plugin.strategies._kernel_call import KernelCall, Registry
+from engine_plugin.strategies._in_torch import InTorch
+from engine_plugin.strategies._kernel_call import KernelCall, PaddedRowsCall, Registry
 from engine_plugin.strategies._launcher import Launcher
 from engine_plugin.strategies._operation import (
-    OUTPUTS,
     Inputs,
     Operation,
     Request,
@@ -45,6 +50,7 @@ _log = logging.getLogger("tpfuse")
 
 ALL_REDUCE = Request("all_reduce")
 _GENERAL = "general"  # reference.py for the source and the sink, around a plain allreduce
+_UNSEEN = "first seen under capture"
 _REMEMBERED_OPERATIONS = 4096
 # The other modes are "eager", and "symmetric": eager, with an input that the peers can read in place.
 _CAPTURED = ("graph", "registered")
@@ -61,6 +67,7 @@ class _Route(NamedTuple):
     claims: bool = False  # whether the peers read its input in place
     before: KernelCall | None = None  # the source, before the backend
     after: KernelCall | None = None  # the sink, after the backend
+    in_torch: bool = False  # whether torch does the source and the sink
 
 
 class Dispatcher:
@@ -77,12 +84,11 @@ class Dispatcher:
         self.methods: dict[str, int] = defaultdict(int)
         self.fallbacks: Counter[str] = Counter()
         self.backend_traffic: Counter[str] = Counter(calls=0, bytes=0)
-        # For the general path, which has no kernel to report it: one more than a token with a bad MoE index.
-        with torch.inference_mode(False):
-            self._bad_token = torch.zeros((), dtype=torch.int64, device=device)
-        self._has_seen_index = False
+        self.was_captured = False  # noted only where there is no launcher, whose runtime notes it
+        self._in_torch = InTorch(device)
         self._plan: Plan | None = None
         self._loaded: set[Signature] = set()
+        self._seen_headers: set[object] = set()
         self._operations: dict[object, Operation] = {}
 
     @property
@@ -94,7 +100,14 @@ class Dispatcher:
         self._operations.clear()
 
     def load(self, *signatures: Signature) -> None:
-        """Load all that any later call of these signatures may need, under capture too."""
+        """Load all that any later call of these signatures may need, under capture too.
+
+        Every rank must load signatures with the same headers.
+        """
+        self._load(*signatures)
+        self._seen_headers.update(map(_header_facts, signatures))
+
+    def _load(self, *signatures: Signature) -> None:
         if self.launcher is not None:
             kernels = [(signature, exchange) for signature in signatures for exchange in self.exchanges]
             local = [part for signature in signatures for part in _around_backend(signature) if part]
@@ -136,13 +149,14 @@ class Dispatcher:
             # Whether a rank sums in place is its own affair, and must not decide how the peers read.
             buffers = given and [None if b is None or _buffers.overlap(b, inputs[0]) else b for b in given]
         route = operation.routes.get((mode, strategy)) or self._route(operation, mode, strategy)
-        if route.kernel is not None:
-            results = route.kernel.run(inputs, scalars, buffers, registry if route.claims else None)
-        elif route.strategy != _GENERAL:
-            results = self._through_backend(operation, route, _detached(inputs), Scalars(*scalars), given)
+        if not route.claims:
+            registry = None
+        if route.kernel is not None and not route.in_torch:
+            results = route.kernel.run(inputs, scalars, buffers, registry)
         else:
-            results = self._in_torch(operation, _detached(inputs), Scalars(*scalars), strategy)
-            self.methods[ALL_REDUCE.method] -= 1
+            results = self._in_steps(
+                operation, route, _detached(inputs), Scalars(*scalars), given, registry, strategy
+            )
         self.methods[method] += 1
         if route.reason:
             self.fallbacks[route.reason] += 1
@@ -152,7 +166,9 @@ class Dispatcher:
         """Order this call after the earlier ones. Is torch's current stream capturing?"""
         if self.launcher is not None:
             return self.launcher.channel.runtime.enter_stream()
-        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        is_capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        self.was_captured |= is_capturing
+        return is_capturing
 
     def require_backend(self, is_capturing: bool) -> None:
         if is_capturing and not self.backend.capturable:
@@ -180,62 +196,92 @@ class Dispatcher:
                 f"strategy {forced} cannot serve this call: {obstacle or 'it was not admitted on this group'}"
             )
         if signature.hidden and (obstacle or self.launcher is None):
-            return _Route(_GENERAL, obstacle or "no kernels")
+            return _Route(_GENERAL, obstacle or "no kernels", in_torch=True)
         # The plain kernels are loaded at set-up, wherever an exchange can run.
-        if signature.hidden and signature not in self._loaded:
-            if mode in _CAPTURED:
+        if signature.hidden and mode in _CAPTURED:
+            is_seen = _header_facts(signature) in self._seen_headers
+            if not is_seen or signature not in self._loaded:
                 _log.warning(
                     "tpfuse: a call was captured with no eager call like it before, so it is not fused"
                 )
-                return _Route(_GENERAL, "first seen under capture")
-            self.load(signature)
-
-        if forced or obstacle or self._plan is None:
-            route = self._build(operation, mode, forced or BACKEND)
-            reason = "" if forced else obstacle or "no peer memory"
-        else:
-            route, reason = self._planned(operation, mode, self._plan)
-        route = operation.routes[mode, forced] = route._replace(reason=reason)
+                route = self._choose(operation, mode, forced, True) if is_seen else _Route(_GENERAL)
+                return route._replace(reason=_UNSEEN, in_torch=True)
+        elif signature.hidden and signature not in self._loaded:
+            self._load(signature)
+        route = operation.routes[mode, forced] = self._choose(operation, mode, forced, False)
+        # Only now, since the peers know nothing of a call that was refused.
+        self._seen_headers.add(_header_facts(signature))
         return route
 
-    def _planned(self, operation: Operation, mode: str, plan: Plan) -> tuple[_Route, str]:
-        kind = kind_of(operation.signature)
+    def _choose(self, operation: Operation, mode: str, forced: str | None, unfused: bool) -> _Route:
+        if forced == COMPRESSED and not self._compresses(operation):
+            return self._choose(operation, mode, None, unfused)._replace(reason="coding would save no bytes")
+        if forced or operation.obstacle or self._plan is None:
+            route = self._build(operation, mode, forced or BACKEND, unfused)
+            return route._replace(reason="" if forced else operation.obstacle or "no peer memory")
         usable = {*self.admitted, *[BACKEND] * self.backend_competes}
-        if operation.nbytes < self.compression_min_bytes:
+        if operation.nbytes < self.compression_min_bytes or not self._compresses(operation):
             usable.discard(COMPRESSED)
-        planned = plan.preferences(kind, "registered" if mode == "symmetric" else mode, operation.nbytes)
-        for name in [COMPRESSED, *planned, *self.admitted]:
+        kind, line = kind_of(operation.signature), "registered" if mode == "symmetric" else mode
+        for name in [COMPRESSED, *self._plan.preferences(kind, line, operation.nbytes), *self.admitted]:
             with suppress(Unsupported):
                 if name in usable:
-                    return self._build(operation, mode, name), "the plan prefers the backend" * (
-                        name == BACKEND
-                    )
-        return self._build(operation, mode, BACKEND), "a row does not fit the workspace"
+                    route = self._build(operation, mode, name, unfused)
+                    return route._replace(reason="the plan prefers the backend" * (name == BACKEND))
+        return self._build(operation, mode, BACKEND, unfused)._replace(
+            reason="a row does not fit the workspace"
+        )
 
-    def _build(self, operation: Operation, mode: str, strategy: str) -> _Route:
+    def _compresses(self, operation: Operation) -> bool:
+        dtype, width = operation.signature.dtype, row_width(operation.shape)
+        return self.launcher is not None and self.launcher.compresses(dtype, width)
+
+    def _build(self, operation: Operation, mode: str, strategy: str, unfused: bool) -> _Route:
         if strategy in EXCHANGES:
             claims = mode in ("registered", "symmetric") and EXCHANGES[strategy].pulls
-            return _Route(strategy, kernel=self._kernel_call(operation, strategy), claims=claims)
+            return _Route(strategy, kernel=self._kernel_call(operation, strategy, unfused), claims=claims)
         self.require_backend(mode in _CAPTURED)
+        if unfused:
+            return _Route(strategy)
         source, sink = _around_backend(operation.signature)
-        total = [(0, Layout(tuple(operation.shape), operation.signature.dtype))]
+        total = _only_the_sum(operation)
         return _Route(
             strategy,
             before=source and self._kernel_call(replace(operation, signature=source, layouts=total), LOCAL),
             after=sink and self._kernel_call(replace(operation, signature=sink), LOCAL),
         )
 
-    def _kernel_call(self, operation: Operation, exchange: str) -> KernelCall:
+    def _kernel_call(self, operation: Operation, exchange: str, unfused: bool = False) -> KernelCall:
         assert self.launcher is not None
-        return KernelCall(
-            operation, self.launcher.launches(operation.signature, exchange, operation.shape), self.device
-        )
+        launches = self.launcher.launches(operation.signature, exchange, operation.shape, unfused)
+        if unfused:
+            operation = replace(operation, layouts=_only_the_sum(operation), places=[0])
+        if padding := self.launcher.row_padding(operation.signature, exchange, operation.shape):
+            return PaddedRowsCall(operation, launches, self.device, padding)
+        return KernelCall(operation, launches, self.device)
 
-    def _through_backend(
-        self, operation: Operation, route: _Route, inputs: Inputs, scalars: Scalars, given: Outputs | None
+    def _in_steps(
+        self,
+        operation: Operation,
+        route: _Route,
+        inputs: Inputs,
+        scalars: Scalars,
+        given: Outputs | None,
+        registry: Registry | None,
+        forced: str | None,
     ) -> Outputs:
-        partial = inputs.x if route.before is None else cast(Tensor, route.before.run(inputs, scalars)[0])
-        if route.strategy == HIERARCHICAL:
+        """The source, the sum and the sink, each on its own."""
+        if route.in_torch:
+            partial = self._in_torch.prologue(inputs, scalars)
+        else:
+            partial = inputs.x if route.before is None else cast(Tensor, route.before.run(inputs, scalars)[0])
+
+        if route.kernel is not None:
+            total = cast(Tensor, route.kernel.run(Inputs(partial), scalars, None, registry)[0])
+        elif route.strategy == _GENERAL:
+            total = cast(Tensor, self.run(ALL_REDUCE, Inputs(partial), Scalars(), None, forced)[0])
+            self.methods[ALL_REDUCE.method] -= 1
+        elif route.strategy == HIERARCHICAL:
             total = cast(Summer, self.hierarchy).all_reduce(partial)
         else:
             self.backend_traffic.update(calls=1, bytes=operation.nbytes)
@@ -243,6 +289,9 @@ class Dispatcher:
                 return [None, fused[1], fused[0], None, None]
             is_exact = self.deterministic and partial.is_floating_point()
             total = self.backend.exact_all_reduce(partial) if is_exact else self.backend.all_reduce(partial)
+
+        if route.in_torch:
+            return self._in_torch.epilogue(operation, total, inputs, scalars)
         if route.after is None:
             return [total, None, None, None, None]
         return route.after.run(inputs._replace(x=total.contiguous()), scalars, given)
@@ -256,48 +305,20 @@ class Dispatcher:
         assert inputs.residual is not None and inputs.weight is not None
         return self.backend.all_reduce_norm(partial, inputs.residual, inputs.weight, scalars.eps)
 
-    def _in_torch(
-        self, operation: Operation, inputs: Inputs, scalars: Scalars, strategy: str | None
-    ) -> Outputs:
-        _, _, source, sink = operation.signature
-        x, index, weights, shared, bias, pre_weight, residual, weight, quant_scale = inputs
-        if index is not None:
-            self._note_bad_tokens(((index < -1) | (index >= len(x))).any(1))
-            x = reference.moe_finalize(x, index, weights, shared, scalars.routed_scale)
-        elif source.kind == "moe_reduce" and weights is not None:
-            x = reference.moe_reduce(x, weights, shared, scalars.routed_scale)
-        total = self.run(ALL_REDUCE, Inputs(x), Scalars(), None, strategy)[0]
-        assert total is not None
-        results: Outputs = [total]
-        if sink != SinkSpec():
-            quant = Quant(sink.quant, sink.layout, quant_scale) if sink.quant else None
-            options = {"bias": bias, "pre_weight": pre_weight}
-            results = list(
-                reference.sink(
-                    total,
-                    residual,
-                    weight,
-                    scalars.eps,
-                    weight_bias=scalars.weight_bias,
-                    quant=quant,
-                    **options,
-                )
-            )
-        written = dict(operation.layouts)
-        return [results[place] if place in written else None for place in range(len(OUTPUTS))]
-
-    def _note_bad_tokens(self, is_bad: Tensor) -> None:
-        if len(is_bad):
-            numbers = torch.arange(1, len(is_bad) + 1, device=self.device)
-            torch.maximum(self._bad_token, (numbers * is_bad).amax(), out=self._bad_token)
-            self._has_seen_index = True
-
     def take_bad_token(self, synchronize: bool) -> int | None:
         """A token whose MoE index was out of range, if there was one since the last look."""
-        if synchronize and self._has_seen_index and (found := int(self._bad_token)):
-            self._bad_token.zero_()
-            return found - 1
+        if synchronize and (token := self._in_torch.take_bad_token()) is not None:
+            return token
         return None if self.launcher is None else self.launcher.channel.take_bad_token()
+
+
+def _header_facts(signature: Signature) -> object:
+    """What the ranks compare of a signature."""
+    return signature.dtype, signature.hidden, signature.source.kind, signature.sink != SinkSpec()
+
+
+def _only_the_sum(operation: Operation) -> list[tuple[int, Layout]]:
+    return [(0, Layout(tuple(operation.shape), operation.signature.dtype))]
 
 
 def _detached(inputs: tuple[Any, ...]) -> Inputs:

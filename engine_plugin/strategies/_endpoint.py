@@ -101,6 +101,11 @@ class Endpoint:
         return self._connected.channel
 
     @property
+    def was_captured(self) -> bool:
+        """Whether a graph may hold addresses of this endpoint's."""
+        return self.dispatcher.was_captured or any(each.runtime.was_captured for each in self._channels)
+
+    @property
     def _connected(self) -> "Endpoint":
         """The endpoint that has this rank's workspace."""
         return self if self.islands is None else self.islands.inner
@@ -126,6 +131,8 @@ class Endpoint:
             self.start_afresh()
             self.shards.admit(self.shards.is_admitted)
         self.set_timeout(config.timeout_s)
+        for channel in self._channels:
+            channel.runtime.was_captured = False  # the tuner's graphs are gone
         self.dispatcher.methods.clear()
         self.dispatcher.fallbacks.clear()
         for counter in (self.dispatcher.backend_traffic, self.graphs.counts):

@@ -8,7 +8,7 @@ the data, few large blocks are best, because each block pays for its own system-
 import math
 from typing import NamedTuple
 
-from engine_plugin.kernels._spec import WARP, Geometry, Signature
+from engine_plugin.kernels._spec import WARP, Geometry, Signature, SinkSpec
 from engine_plugin.strategies._exchanges import KERNELS, LOCAL, SHARD_EXCHANGES
 
 _LARGEST_CLUSTER = 8
@@ -68,6 +68,16 @@ def ladder(signature: Signature, exchange: str, has_clusters: bool) -> list[Rung
         if blocks > roomy.blocks_per_sm and 0 < signature.source.top_k <= _MOST_LEAN_EXPERTS:
             thin[:1] = Rung(roomy, 128), Rung(roomy._replace(blocks_per_sm=blocks), 256)
     return [*(rung for rung in thin if rung.geometry.packs <= 2), bulk]
+
+
+def peer_geometries(signature: Signature, exchange: str, has_clusters: bool) -> list[Geometry]:
+    """Every geometry that a call with this header may have, whichever options its rank passes."""
+    source, sink = signature.source, signature.sink
+    top_ks = (1, _MOST_LEAN_EXPERTS + 1) if source.kind == "moe_finalize" else (0,)
+    sinks = [sink] if sink == SinkSpec() else [SinkSpec(bias=True), SinkSpec(weight=signature.dtype)]
+    peers = [signature._replace(source=source._replace(top_k=k), sink=each) for k in top_ks for each in sinks]
+    rungs = [rung for peer in peers for rung in ladder(peer, exchange, has_clusters)]
+    return list(dict.fromkeys(rung.geometry for rung in rungs))
 
 
 def _geometry(

@@ -1,11 +1,13 @@
 """One operation's launches, ready but for a call's addresses and scalars. This is the eager hot path."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from engine_plugin._formats import Layout
 from engine_plugin._torch import allocator
 from engine_plugin.kernels._channel import Launch
 from engine_plugin.kernels._spec import PACK_BYTES
@@ -86,3 +88,26 @@ class KernelCall:
         total = longer[: x.numel()].view(x.shape).copy_(x.detach())
         self.run(Inputs(longer), scalars, [longer, None, None, None, None], registry)
         return [total, None, None, None, None]
+
+
+class PaddedRowsCall(KernelCall):
+    """A plain allreduce, through a copy whose rows each end in `padding` zeros."""
+
+    def __init__(
+        self, operation: Operation, launches: list[Launch], device: torch.device, padding: int
+    ) -> None:
+        self._width, self._padding = operation.shape[-1], padding
+        shape = torch.Size((*operation.shape[:-1], self._width + padding))
+        layouts = [(0, Layout(tuple(shape), operation.signature.dtype))]
+        super().__init__(replace(operation, shape=shape, layouts=layouts), launches, device)
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        scalars: Sequence[float],
+        given: Outputs | None = None,
+        registry: Registry | None = None,
+    ) -> Outputs:
+        wider = torch.nn.functional.pad(inputs[0].detach(), (0, self._padding)).contiguous()
+        super().run(Inputs(wider), scalars, [wider, None, None, None, None])
+        return [wider[..., : self._width].contiguous(), None, None, None, None]

@@ -1,13 +1,15 @@
 """Turning an operation and an exchange into launches. Only facts that all ranks share go into them."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
 
+from engine_plugin import _codecs
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._channel import Channel, Launch, buffer_bytes
-from engine_plugin.kernels._spec import PACK_BYTES, KernelSpec, Signature, SinkSpec
+from engine_plugin.kernels._spec import PACK_BYTES, Geometry, KernelSpec, Signature, SinkSpec
 from engine_plugin.strategies import _geometry
 from engine_plugin.strategies._exchanges import COMPRESSED, KERNELS, LOCAL
 
@@ -30,33 +32,61 @@ class Launcher:
         self._rank, self._has_clusters = rank, arch >= 90
         self._buffer_packs = buffer_bytes(workspace_bytes, world) // PACK_BYTES
 
+    def compresses(self, dtype: torch.dtype, width: int = _codecs.BLOCK) -> bool:
+        return self.codec in _codecs.CODECS and _codecs.saves_bytes(self.codec, dtype, width)
+
+    def row_padding(self, signature: Signature, exchange: str, shape: Sequence[int]) -> int:
+        """The zeros that each row needs at its end, since a plain kernel would code across rows."""
+        if exchange != COMPRESSED or signature.hidden or math.prod(shape[:-1]) == 1:
+            return 0
+        return _codecs.row_padding(self.codec, shape[-1])
+
+    def _spec(self, signature: Signature, exchange: str, geometry: Geometry) -> KernelSpec:
+        world = 1 if exchange == LOCAL else self.world
+        return KernelSpec(signature, exchange, world, geometry, self.codec if exchange == COMPRESSED else "")
+
     def _variants(self, signature: Signature, exchange: str) -> list[tuple[KernelSpec, float]]:
         """Each kernel, with the most packs that it is meant for."""
-        world = 1 if exchange == LOCAL else self.world
-        codec = self.codec if exchange == COMPRESSED else ""
         return [
-            (KernelSpec(signature, exchange, world, geometry, codec), packs_per_sm * self.sms)
+            (self._spec(signature, exchange, geometry), packs_per_sm * self.sms)
             for geometry, packs_per_sm in _geometry.ladder(signature, exchange, self._has_clusters)
         ]
 
+    def _unfused_variants(self, signature: Signature, exchange: str) -> list[KernelSpec]:
+        if not signature.hidden or exchange == LOCAL:
+            return []
+        geometries = _geometry.peer_geometries(signature, exchange, self._has_clusters)
+        return [self._spec(_unfused(signature), exchange, geometry) for geometry in geometries]
+
     def load(self, kernels: Iterable[tuple[Signature, str]]) -> None:
         """Load every variant of these signatures and exchanges, so that no later call has to."""
-        if self.channel.runtime.loads_ahead:
-            specs = [spec for kernel in kernels for spec, _ in self._variants(*kernel)]
-            # Ranks that share a cache each start on a part of their own.
-            start = len(specs) * self._rank // self.world
-            self.channel.runtime.load(specs[start:] + specs[:start])
+        if not self.channel.runtime.loads_ahead:
+            return
+        specs: list[KernelSpec] = []
+        for signature, exchange in kernels:
+            if exchange != COMPRESSED or self.compresses(signature.dtype, signature.hidden or _codecs.BLOCK):
+                specs += [spec for spec, _ in self._variants(signature, exchange)]
+                specs += self._unfused_variants(signature, exchange)
+        # Ranks that share a cache each start on a part of their own.
+        start = len(specs) * self._rank // self.world
+        self.channel.runtime.load(specs[start:] + specs[:start])
 
     def fits(self, signature: Signature, exchanges: Iterable[str]) -> bool:
         """Whether each of these exchanges has room for one row."""
         room = self._buffer_packs, signature.row_packs, self.world
         return all(KERNELS[exchange].rows_that_fit(*room) > 0 for exchange in exchanges)
 
-    def launches(self, signature: Signature, exchange: str, shape: Sequence[int]) -> list[Launch]:
-        """Those of an allreduce whose sum has this shape."""
+    def launches(
+        self, signature: Signature, exchange: str, shape: Sequence[int], unfused: bool = False
+    ) -> list[Launch]:
+        """Those of an allreduce whose sum has this shape.
+
+        `unfused` ones only sum a tensor, but the peers cannot tell them from the signature's own.
+        """
         values = torch.Size(shape).numel()
         nbytes = values * signature.dtype.itemsize
-        packs = -(-nbytes // PACK_BYTES)
+        padding = self.row_padding(signature, exchange, shape) * math.prod(shape[:-1])
+        packs = -(-(values + padding) * signature.dtype.itemsize // PACK_BYTES)
         if exchange == LOCAL and not packs:
             return []
         operation = signature.source.kind if signature.source.kind != "tensor" else "all_reduce"
@@ -64,15 +94,23 @@ class Launcher:
         header = _abi.Header.of(
             operation, counted_as, signature.dtype, values, tuple(shape), signature.sink != SinkSpec()
         )
-        return self.cut(signature, exchange, packs, header, nbytes)
+        return self.cut(signature, exchange, packs, header, nbytes, unfused)
 
     def cut(
-        self, signature: Signature, exchange: str, packs: int, header: _abi.Header, counted_bytes: int
+        self,
+        signature: Signature,
+        exchange: str,
+        packs: int,
+        header: _abi.Header,
+        counted_bytes: int,
+        unfused: bool = False,
     ) -> list[Launch]:
         """One launch a chunk. Even an empty message has one, so that the ranks compare their headers."""
         spec, rows, most_teams = self._pick(
             signature if packs else Signature(signature.dtype), exchange, packs
         )
+        if unfused:
+            spec = spec._replace(signature=_unfused(spec.signature))
         chunks = -(-rows // self._rows_that_fit(spec))
         launches = []
         for chunk in range(chunks):
@@ -108,3 +146,7 @@ class Launcher:
         if rows < 1:
             raise Unsupported(f"{spec.exchange} cannot fit one row in the workspace; raise workspace_bytes")
         return rows
+
+
+def _unfused(signature: Signature) -> Signature:
+    return Signature(signature.dtype, signature.hidden)

@@ -118,9 +118,12 @@ class SelfTest:
             return noise, [noise[start : start + tokens] for start in range(world + 1)]
 
         def add_plain(parts: list[Tensor]) -> None:
-            total = add([part.flatten() for part in parts]).view_as(parts[0])
-            cases.append(_Case(ALL_REDUCE, Inputs(parts[rank].to(device)), {"sum": total}))
+            cases.append(_Case(ALL_REDUCE, Inputs(parts[rank].to(device)), {"sum": add(parts)}))
 
+        if is_coded and not self._launcher.compresses(torch.bfloat16):
+            for tokens in (1, sms + 1, 3 * sms + 1):
+                add_plain(draw(tokens, 700, torch.float32)[1][1:])
+            return cases
         add_plain(draw(1, 1000, torch.float16)[1][1:])
         add_plain(draw(1, 700, torch.float32)[1][1:])
         for tokens in (1, sms + 1, 3 * sms + 1):

@@ -16,12 +16,9 @@ CODECS = _codecs.CODECS
 
 
 def coded(ctx, codec, cases):
-    def flat_sum(parts):
-        return _codecs.all_reduce([part.flatten() for part in parts], codec).view_as(parts[0])
-
     with new_communicator(ctx, compression=codec) as comm:
         for case in cases:
-            add = flat_sum if case.method == "all_reduce" else partial(_codecs.all_reduce, codec=codec)
+            add = partial(_codecs.all_reduce, codec=codec)
             case.check(ctx, comm, (9, 1) if ctx.emulate else (9, 1, 700), ("compressed",), add)
 
 
@@ -58,7 +55,7 @@ def test_a_value_that_is_not_finite_shows_and_stays_in_its_block(codec, value):
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_bytes_on_the_link(codec):
-    x = torch.ones(32, 1024, dtype=BF16)
+    x = torch.ones(32, 512, dtype=FP32) if codec == "fp16" else torch.ones(32, 1024, dtype=BF16)
     with Simulation(4, codec=codec) as simulation:
         totals = [
             each.run(ALL_REDUCE, Inputs(x), Scalars(), None, "compressed")[0]
@@ -100,6 +97,50 @@ def choices(ctx):
 
 def test_it_is_off_unless_asked_for_and_leaves_small_messages_exact(ranks):
     assert ranks.run(3, choices) == [{"one_shot_push": 8176, "compressed": 8192, "backend": 16384}] * 3
+
+
+def spoiled_rows(ctx):
+    with new_communicator(ctx, compression="int8", compression_min_bytes=0) as comm:
+        for shape in ((6, 1184), (2, 3, 1001), (6, 65), (6, 8), (6, 1)):
+            clean = torch.randn(shape, generator=torch.Generator().manual_seed(ctx.rank)).to(ctx.device, BF16)
+            weight = torch.ones(shape[-1], dtype=BF16, device=ctx.device)
+
+            def results(x, weight=weight):
+                norm = comm.all_reduce_norm(x, None, weight, 1e-6).norm
+                return torch.stack([comm.all_reduce(x), norm]).view(2, 6, -1)
+
+            expected = results(clean)
+            for value in (torch.nan, torch.inf, 1e30):
+                x = clean.clone()
+                x.view(6, -1)[3] = value
+                others = [0, 1, 2, 4, 5]
+                assert_same_bits(results(x)[:, others], expected[:, others], f"{shape}, {value}")
+        comm.check()
+        # The rest are too narrow to gain from it.
+        assert comm.stats()["strategies"]["compressed"]["calls"] == 2 * 4 * 2
+
+
+def test_no_value_in_one_row_reaches_another(ranks):
+    ranks.run(3, spoiled_rows)
+
+
+def fp16_codes(ctx):
+    with new_communicator(ctx, compression="fp16", compression_min_bytes=0) as comm:
+        for strategy in (None, "compressed"):
+            for dtype, value in ((BF16, 131072), (BF16, 2**-30), (FP16, 3)):
+                x = torch.full((2, 4096), value, dtype=dtype, device=ctx.device)
+                assert_same_bits(comm.all_reduce(x, strategy=strategy), 2 * x)
+                result = comm.all_reduce_norm(x, None, None, 0.0, outputs=("residual",), strategy=strategy)
+                assert_same_bits(result.residual, 2 * x)
+        comm.check()
+        assert comm.stats()["strategies"]["compressed"]["calls"] == 0
+        assert comm.stats()["fallbacks"] == {"coding would save no bytes": 6}
+        x = torch.tensor([1 + 2**-20, 131072, -40000, 2**-30], device=ctx.device)
+        assert comm.all_reduce(x).tolist() == [2, torch.inf, -torch.inf, 0]
+
+
+def test_fp16_codes_only_fp32_and_only_within_its_range(ranks):
+    ranks.run(2, fp16_codes)
 
 
 def test_it_cannot_be_deterministic():

@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -97,6 +98,54 @@ def test_the_fused_norm_replays(ranks, world, full_length):
 
 def test_moe_replays(ranks, full_length):
     ranks.run(4, fused_replayed, Case(8192, method="moe_finalize_norm"), (1, 200) if full_length else (1,))
+
+
+def warmed_otherwise(ctx, case, own_options, token_counts):
+    """Rank 0 warms up with options of its own, so it alone lacks the captured call's kernel."""
+    with new_communicator(ctx) as comm:
+        runtime, loaded, prepared = comm._channel.runtime, set(), set()
+        if ctx.emulate:  # it compiles a kernel at its first launch, whereas a GPU must load them all ahead
+            ctx.monkeypatch.setattr(runtime, "loads_ahead", True)
+            ctx.monkeypatch.setattr(
+                runtime,
+                "load",
+                lambda specs, load=runtime.load: loaded.update(specs) if specs[1:] else load(specs),
+            )
+        warm = replace(case, **own_options) if ctx.rank == 0 else case
+        warm.call(comm, *warm.arguments(1, ctx.rank, 0, ctx.device))
+        loaded.update(runtime._functions)
+        ctx.monkeypatch.setattr(
+            runtime,
+            "prepare",
+            lambda spec, grid, prepare=runtime.prepare: prepared.add(spec) or prepare(spec, grid),
+        )
+        for tokens, strategy in zip(token_counts, (None, *EXCHANGES), strict=True):
+            source, sink = case.arguments(tokens, ctx.rank, 0, ctx.device)
+            if "x" in source:
+                source["x"] = device_tensor(source["x"].shape, BF16).copy_(source["x"])
+            with comm.capture(), graph(ctx) as captured:
+                result = case.call(comm, source, sink, strategy=strategy)
+            ctx.barrier()
+            captured.replay()
+            comm.check()
+            assert_same_results(result, case.expected(tokens, ctx.world, 0, ctx.device), strategy)
+        assert prepared <= loaded
+        ctx.monkeypatch.undo()
+        return comm.stats()["fallbacks"]
+
+
+@pytest.mark.parametrize(
+    ("case", "own_options"),
+    [
+        (Case(1024, method="moe_finalize", top_k=2, shared=False), {"shared": True}),
+        (Case(2880), {"outputs": ("sum", "norm"), "residual": False}),
+    ],
+    ids=["shared expert", "outputs"],
+)
+def test_what_one_rank_has_warmed_up_decides_no_route(ranks, case, own_options, full_length):
+    token_counts = (2, 40, 300, 7, 300) if full_length else (2, 9, 1, 2, 5)
+    fallbacks = ranks.run(2, warmed_otherwise, case, own_options, token_counts)
+    assert fallbacks == [{"first seen under capture": 5}, {}]
 
 
 def one_capture(ctx, comm, x, strategy, out=None):
