@@ -160,7 +160,7 @@ def main() -> int:
     parser.add_argument("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
     parser.add_argument("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     parser.add_argument("--tp", type=int, help="ranks; by default the fewest that divide the attention heads")
-    parser.add_argument("--tokens", type=int, default=12, help="the most to generate for each prompt")
+    parser.add_argument("--tokens", type=int, default=10, help="the most to generate for each prompt")
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
