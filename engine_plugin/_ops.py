@@ -100,6 +100,7 @@ def _register(method: str, schema: str, run: Callable[..., Any], pretend: Callab
     for name in (method, f"_unordered_{method}"):
         _library.define(name + schema)
         _library.impl(name, run, "CompositeExplicitAutograd")
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # no result has a gradient
         torch.library.register_fake(f"tpfuse::{name}", pretend, lib=_library)
     keep_in_order(getattr(torch.ops.tpfuse, method).default)
 

@@ -81,6 +81,6 @@ def require_dense(name: str, tensor: object) -> Tensor:
 def extent(tensor: Tensor) -> int:
     """The bytes from its first element to the end of its last."""
     if tensor.is_contiguous():
-        return tensor.nbytes
+        return tensor.numel() * tensor.itemsize
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize

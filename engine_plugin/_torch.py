@@ -105,6 +105,11 @@ def wrapper_kind(tensor: Tensor) -> str:
     return ""
 
 
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    """It also works on fake tensors."""
+    return bool(torch._C._is_alias_of(a, b))
+
+
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Autograd makes these: they read as zeros, and have no memory."""
     return bool(tensor._is_zerotensor())

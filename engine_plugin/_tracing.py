@@ -11,8 +11,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from engine_plugin._tensors import require_dense
-from engine_plugin._torch import keep_in_order
+from engine_plugin._tensors import require_dense, unwrapped
+from engine_plugin._torch import keep_in_order, share_storage
 from engine_plugin.strategies._buffers import check_out, require_apart, require_mapping
 from engine_plugin.strategies._operation import (
     OUTPUTS,
@@ -78,9 +78,9 @@ def call_sharded(
 
 
 def _input(name: str, value: object, device: torch.device) -> Tensor:
-    """Detached, since eager results have no gradient either."""
-    tensor = require(name, value, device, None)
-    return tensor.detach() if tensor.requires_grad else tensor
+    if type(value).__name__ == "DTensor":
+        unwrapped(name, value)  # raises, where the op would only say that it has no sharding rule
+    return require(name, value, device, None)
 
 
 def _checked(request: Request, inputs: list[Any], out: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
@@ -131,10 +131,19 @@ def _refuse_out(*arguments: Any) -> Tensor:
 
 
 def _fill(buffers: list[Tensor], results: list[Tensor], names: str) -> None:
-    """No guard covers addresses, so only the running graph can tell whether two views overlap."""
+    """No guard covers addresses, so buffers that were apart when they were traced may overlap now."""
     require_apart(dict(zip(names.split(","), buffers, strict=True)))
     for buffer, result in zip(buffers, results, strict=True):
         buffer.copy_(result)
+
+
+def _pretend_to_fill(buffers: list[Tensor], results: list[Tensor], names: str) -> None:
+    def distance(a: Tensor, b: Tensor) -> Any:
+        return (
+            b.storage_offset() * b.itemsize - a.storage_offset() * a.itemsize if share_storage(a, b) else None
+        )
+
+    require_apart(dict(zip(names.split(","), buffers, strict=True)), distance)
 
 
 _CALL = (
@@ -145,7 +154,7 @@ _library = torch.library.Library("tpfuse", "FRAGMENT")
 for _run, _schema, _pretend in (
     (_is_out_refused, f"{_CALL} -> Tensor", _is_out_refused),
     (_refuse_out, f"{_CALL} -> Tensor", lambda *_: torch.empty(0)),
-    (_fill, "(Tensor(a!)[] buffers, Tensor[] results, str names) -> ()", lambda *_: None),
+    (_fill, "(Tensor(a!)[] buffers, Tensor[] results, str names) -> ()", _pretend_to_fill),
 ):
     _library.define(_run.__name__ + _schema)
     _library.impl(_run.__name__, _run, "CompositeExplicitAutograd")

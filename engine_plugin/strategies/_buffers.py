@@ -3,7 +3,7 @@
 A tensor that is not goes through a local copy, so no rank's addresses or strides decide anything shared.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import combinations
 
 import torch
@@ -60,20 +60,28 @@ def require_mapping(out: object) -> None:
         raise TypeError(f"out must map output names to tensors, not be a {type(out).__name__}")
 
 
-def require_apart(out: Mapping[str, Tensor]) -> None:
-    """Strided buffers may interleave, as the halves of a wider tensor's rows do."""
+def _distance(a: Tensor, b: Tensor) -> int:
+    return b.data_ptr() - a.data_ptr()
+
+
+def require_apart(
+    out: Mapping[str, Tensor], distance: Callable[[Tensor, Tensor], int | None] = _distance
+) -> None:
+    """`distance` gives the bytes from one tensor's start to another's, or None if they are unrelated."""
     for (first, a), (second, b) in combinations(out.items(), 2):
-        if overlap(a, b) and _share_memory(a, b):
+        if (gap := distance(a, b)) is not None and _share_memory(a, b, gap):
             raise ValueError(f"out[{first!r}] and out[{second!r}] overlap")
 
 
-def _share_memory(a: Tensor, b: Tensor) -> bool:
-    """For tensors whose extents meet. It is exact for columns of the same rows, and never wrongly true."""
-    if (a.is_contiguous() and b.is_contiguous()) or a.data_ptr() == b.data_ptr():
-        return a.numel() > 0 and b.numel() > 0
+def _share_memory(a: Tensor, b: Tensor, gap: int) -> bool:
+    """Strided buffers may interleave. This is exact for columns of the same rows, and never wrongly true."""
+    if not (a.numel() and b.numel() and -extent(b) < gap < extent(a)):
+        return False
+    if gap == 0 or (a.is_contiguous() and b.is_contiguous()):
+        return True
     if not (a.dim() == b.dim() == 2 and a.stride(1) == b.stride(1) == 1):
         return False
-    pitch, gap = a.stride(0) * a.itemsize, b.data_ptr() - a.data_ptr()
+    pitch = a.stride(0) * a.itemsize
     return 0 < pitch == b.stride(0) * b.itemsize and (
         gap % pitch < a.shape[1] * a.itemsize or -gap % pitch < b.shape[1] * b.itemsize
     )

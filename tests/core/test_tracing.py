@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from engine_plugin import Quant
 from engine_plugin.quant import _LAYOUTS
+from tests.core.test_tensor_kinds import without_values
 from tests.support.cases import BF16, communicator, new_communicator
 
 
@@ -124,10 +125,10 @@ def any_token_count(ctx, mark):
     def program(x, rows, index, experts, scales, out):
         results = [comm.all_reduce(x, out=out), comm.reduce_scatter(comm.all_gather(x))]
         results += [comm.moe_finalize(rows, index, None, shared=x), comm.moe_reduce(experts, scales)]
-        results += comm.moe_reduce_norm(experts, scales, x, weight, 1e-6, outputs=("sum", "norm"))
+        results += list(comm.moe_reduce_norm(experts, scales, x, weight, 1e-6, outputs=("sum", "norm")))
         for quant in formats:
-            results += comm.moe_finalize_norm(rows, index, None, x, weight, 1e-6, quant=quant)
-        results += comm.all_reduce_norm(x, None, weight, 1e-6, quant=formats[1])
+            results += list(comm.moe_finalize_norm(rows, index, None, x, weight, 1e-6, quant=quant))
+        results += list(comm.all_reduce_norm(x, None, weight, 1e-6, quant=formats[1]))
         return [result for result in results if result is not None]
 
     torch._dynamo.reset()
@@ -155,6 +156,8 @@ def same_errors(ctx):
     x, weight, wide = full(ctx, 1, 1, 256), full(ctx, 1, 256), full(ctx, 0, 4, 256)
     spare, index = x.clone(), full(ctx, 0, 1, 1, dtype=torch.int32)
 
+    distributed = without_values(ctx)["DTensor"](x)
+
     def norm(out, **options):
         return comm.all_reduce_norm(x, x, weight, **{"eps": 1e-6} | options, out=out)
 
@@ -176,6 +179,7 @@ def same_errors(ctx):
         lambda: comm.all_reduce([1.0]),
         lambda: comm.all_reduce(x.to("meta")),
         lambda: comm.all_gather(x, 0.0),
+        lambda: comm.all_gather(distributed),
     ]
     comm.check()
     before = comm.stats()
@@ -207,9 +211,12 @@ def overlapping_later(ctx):
     assert [buffer.unique().item() for buffer in buffers] == [3, 4]
     with pytest.raises(ValueError, match="overlap"):
         layer(shared[:2], shared[1:])
+    torch._dynamo.reset()
+    with pytest.raises(RuntimeError, match=r"out\['norm'\] and out\['residual'\] overlap"):
+        layer(shared[:2], shared[1:])
 
 
-def test_a_graph_that_was_compiled_for_separate_buffers_refuses_overlapping_ones(ranks):
+def test_overlapping_views_are_refused_by_a_new_graph_and_by_one_made_for_separate_buffers(ranks):
     ranks.run(1, overlapping_later, timeout=300)
 
 
