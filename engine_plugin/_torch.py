@@ -71,6 +71,12 @@ def is_known(condition: bool | torch.SymBool) -> bool:
     return guard_or_false(condition)
 
 
+def assume_same_shape(a: Tensor, b: Tensor) -> None:
+    """Sizes that only the data can tell are taken to be equal, and compared when the graph runs."""
+    for ours, theirs in zip(a.shape, b.shape, strict=True):
+        torch._check(ours == theirs)
+
+
 def allocator(gpu: int | None) -> Allocator:
     """The quickest way to make a tensor on that GPU, or on the CPU, until torch's current device changes."""
     if gpu is not None and gpu == torch._C._cuda_getDevice():
@@ -107,7 +113,7 @@ def wrapper_kind(tensor: Tensor) -> str:
 
 def share_storage(a: Tensor, b: Tensor) -> bool:
     """It also works on fake tensors."""
-    return bool(torch._C._is_alias_of(a, b))
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

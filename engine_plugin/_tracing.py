@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from engine_plugin._tensors import require_dense, unwrapped
-from engine_plugin._torch import keep_in_order, share_storage
+from engine_plugin._torch import assume_same_shape, keep_in_order, share_storage
 from engine_plugin.strategies._buffers import check_out, require_apart, require_mapping
 from engine_plugin.strategies._operation import (
     OUTPUTS,
@@ -61,6 +61,8 @@ def call(
     else:
         results = {"sum": op(*source, comm, strategy)}
 
+    for name, buffer in out.items():
+        assume_same_shape(buffer, results[name])
     buffers = [buffer.detach() if buffer.requires_grad else buffer for buffer in out.values()]
     if len(out) > 1:
         torch.ops.tpfuse._fill(buffers, [results[name] for name in out], ",".join(out))
