@@ -66,7 +66,7 @@ def in_order(ctx, folder):
             comm.moe_finalize_norm(narrow, index, None, None, weight, 1e-6)
             comm.moe_reduce(narrow[None], scales)
             comm.moe_reduce_norm(narrow[None], scales, None, weight, 1e-6)
-            return comm.reduce_scatter(comm.all_gather(narrow)), comm.all_reduce(first)
+            return comm.reduce_scatter(comm.all_gather(narrow)), first
 
         def arguments(tokens):
             index = full(ctx, 0, tokens, 1, dtype=torch.int32)
