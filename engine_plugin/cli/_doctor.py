@@ -80,9 +80,12 @@ def _read_options(file: Path | None) -> tuple[EngineOptions, list[Finding]]:
         options = parse_options(file) or EngineOptions()
     except ValueError as error:
         return EngineOptions(), [Finding("problem", "options", str(error), "Correct the file.")]
-    values = "\n".join(
-        f"{name}: {json.dumps(value)}" for name, value in options.model_dump(mode="json").items()
-    )
+    in_force = {name: json.dumps(value) for name, value in options.model_dump(mode="json").items()}
+    if "timeout_s" not in options.model_fields_set:
+        in_force["timeout_s"] = (
+            f"unset, so just under an engine's own limit, and {options.timeout_s:g} outside an engine"
+        )
+    values = "\n".join(f"{name}: {value}" for name, value in in_force.items())
     findings = [Finding("ok", "options", values if file else "the defaults")]
     if options.plan is not None:
         try:

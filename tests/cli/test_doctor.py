@@ -110,10 +110,17 @@ def test_a_file_gives_the_options_in_force_and_its_plan_and_cache_are_checked(tm
     status, findings = doctor("--no-engines", "--config", file)
     assert status == 1
     in_force = findings["options"]["detail"].splitlines()
-    assert {"workspace_bytes: 8388608", "fuse_moe: false", "timeout_s: 60.0"} <= set(in_force)
+    assert {"workspace_bytes: 8388608", "fuse_moe: false", "fuse_norm: true"} <= set(in_force)
+    assert "timeout_s: unset, so just under an engine's own limit, and 60 outside an engine" in in_force
     assert [name for name in findings if findings[name]["status"] == "problem"] == ["plan", "cache"]
     assert "nonsense" in findings["plan"]["detail"]
     assert "TPFUSE_CACHE_DIR" in findings["cache"]["fix"]
+
+
+def test_a_timeout_that_is_set_is_in_force_even_at_its_default(tmp_path):
+    (file := tmp_path / "options.yaml").write_text("timeout_s: 60")
+    _, findings = doctor("--no-engines", "--config", file)
+    assert "timeout_s: 60.0" in findings["options"]["detail"].splitlines()
 
 
 def test_text_names_a_problem_and_its_fix_and_only_strict_fails(tmp_path):
