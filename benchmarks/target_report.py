@@ -35,7 +35,7 @@ RANK_NEIGHBOURS = {3: (2, 4), 6: (4, 8)}
 CLIFF = 1.25  # How far above the line between its neighbours a time may lie.
 NOISE = 1.05  # Two communicators that run the same kernel differ by up to this much.
 MIB = 1 << 20
-YARDSTICK = "x + y"  # Hosts differ, so torch's simplest call is timed beside ours.
+BASELINE = "x + y"  # Hosts differ, so torch's simplest call is timed beside ours.
 
 
 class Verdict(NamedTuple):
@@ -60,7 +60,7 @@ def judge(report: Report) -> list[Verdict]:
     verdicts += [
         Verdict(f"host time of an eager call, {host['op']}", f"{host['ranks']} ranks", host["us"], 15, " µs")
         for host in report["host"]
-        if host["op"] != YARDSTICK
+        if host["op"] != BASELINE
     ]
     for start in report["starts"]:
         where, cold = f"{start['ranks']} ranks", start["state"] == "cold"
@@ -162,7 +162,7 @@ def show(report: Report) -> None:
     machines = {machine["ranks"]: machine for machine in report["machines"]}
     for (section, ranks), rows in grouped(report["rows"], "section", "ranks").items():
         if section in ("choice", "deterministic", "gemm", "shards", "ulysses"):
-            unit = "µs a call over the GEMM alone" if section == "gemm" else "µs a call"
+            unit = "µs per call over the GEMM alone" if section == "gemm" else "µs per call"
             for (op,), table in grouped(rows, "op").items():
                 title = f"{OP_TITLES[op]}, bf16, graph: {unit}; {machines[ranks]['summary']}"
                 show_table(title, table, machines[ranks])
@@ -170,7 +170,7 @@ def show(report: Report) -> None:
     if others:
         print_table(
             f"The default choice, bf16, graph; {_hardware(report)}",
-            ["section", "op", "ranks", "hidden", "tokens: µs a call"],
+            ["section", "op", "ranks", "hidden", "tokens: µs per call"],
             [
                 [*map(str, key), ", ".join(f"{row['tokens']}: {row['us']:.2f}" for row in line)]
                 for key, line in grouped(others, "section", "op", "ranks", "hidden").items()
@@ -180,11 +180,11 @@ def show(report: Report) -> None:
     for reason in {machine["why_no_nccl"] for machine in machines.values()} - {None}:
         print(f"\nNCCL is left out: {reason}")
     for host in report["host"]:
-        if host["op"] == YARDSTICK:
-            print(f"\nOn this host, {YARDSTICK} in torch takes {host['us']:.1f} µs")
+        if host["op"] == BASELINE:
+            print(f"\nOn this host, {BASELINE} in torch takes {host['us']:.1f} µs")
     for start in report["starts"]:
         print(
-            f"\nA {start['state']} start took {start['device_bytes'] / MIB:.0f} MiB a rank: {start['plan']}"
+            f"\nA {start['state']} start took {start['device_bytes'] / MIB:.0f} MiB per rank: {start['plan']}"
         )
     lines = []
     for target in dict.fromkeys(verdict.target for verdict in verdicts):
@@ -217,4 +217,4 @@ def draw(report: Report, path: Path) -> None:
             axes = grid[ops.index(op), counts.index(ranks)]
             draw_arms(axes, panel, arms, report["machines"][0])
             axes.set_title(f"{OP_TITLES[op]}, {ranks} ranks", fontsize="medium")
-            axes.set_ylabel("µs a call")
+            axes.set_ylabel("µs per call")

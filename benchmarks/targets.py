@@ -17,7 +17,7 @@ import torch
 import typer
 
 from benchmarks import target_report
-from benchmarks.target_report import SECTIONS, WORKSPACE_RANKS, YARDSTICK
+from benchmarks.target_report import BASELINE, SECTIONS, WORKSPACE_RANKS
 from engine_plugin.cli._all_to_all import AllToAllBench
 from engine_plugin.cli._app import ConfigFile, Json, NcclLibrary, Plot, Timeout, items, plain_errors
 from engine_plugin.cli._bench import DIFFUSION_SHAPES
@@ -108,7 +108,7 @@ def time_host(rank: Rank, comm: Communicator) -> None:
     calls: dict[str, Callable[[], object]] = {
         "plain": lambda: comm.all_reduce(x),
         "norm": lambda: comm.all_reduce_norm(x, residual, weight, EPS),
-        YARDSTICK: lambda: x + residual,
+        BASELINE: lambda: x + residual,
     }
     for op, call in calls.items():
         series = []

@@ -16,8 +16,8 @@ from engine_plugin.cli._output import plot_grid, print_table
 from engine_plugin.engines._fusion_report import FusionReport
 
 METRICS = {
-    "tpot_median_ms": "ms a token, median",
-    "tpot_p99_ms": "ms a token, p99",
+    "tpot_median_ms": "ms per token, median",
+    "tpot_p99_ms": "ms per token, p99",
     "ttft_ms": "ms to first token",
     "tokens_per_s": "output tokens/s",
 }

@@ -17,7 +17,7 @@ from engine_plugin.ulysses._layout import split_heads
 from engine_plugin.ulysses._reference import through_fp8
 from engine_plugin.ulysses._ulysses import PUSH
 
-# The yardstick, and our "backend" strategy, which has the same all-to-all in the middle.
+# The baseline, and our "backend" strategy, which has the same all-to-all in the middle.
 PERMUTED, PACKED = "permuted", "packed"
 
 

@@ -53,13 +53,13 @@ def show_table(title: str, rows: list[Row], machine: dict[str, Any]) -> None:
         cells = {row["arm"]: row for row in group}
         line = {"shape": f"{tokens}x{hidden}", "size": size_text(size)}
         line |= {_name(arm, machine): _cell(cells[arm]) for arm in arms}
-        yardstick, main = (BACKEND, DEFAULT) if DEFAULT in cells else (PERMUTED, PUSH)
+        baseline, main = (BACKEND, DEFAULT) if DEFAULT in cells else (PERMUTED, PUSH)
         if main == DEFAULT:
             line["default took"] = ", ".join(cells[main].get("served_by", "-"))
         if machine["nccl"]:
-            theirs, ours = cells[yardstick]["us"] or 0, cells[main]["us"] or 0
+            theirs, ours = cells[baseline]["us"] or 0, cells[main]["us"] or 0
             ratio = f"{theirs / ours:.2f}x" if min(theirs, ours) > 0 else "-"
-            line[f"{_name(yardstick, machine)} / {main}"] = ratio
+            line[f"{_name(baseline, machine)} / {main}"] = ratio
         if "gemm_us" in cells[main]:
             line["GEMM alone"] = f"{cells[main]['gemm_us']:.2f}"
         lines.append(line)
@@ -80,7 +80,7 @@ def _name(arm: str, machine: dict[str, Any]) -> str:
 
 
 def _unit(report: dict[str, Any]) -> str:
-    return "µs a call over the GEMM alone" if report["gemm"] else "µs a call"
+    return "µs per call over the GEMM alone" if report["gemm"] else "µs per call"
 
 
 def draw(report: dict[str, Any], path: Path) -> None:

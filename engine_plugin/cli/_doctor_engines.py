@@ -95,12 +95,15 @@ def _check(engine: Engine, parent: Connection) -> None:
     name = engine.name
     if importlib.util.find_spec(engine.package) is None:
         return parent.send(Finding("skipped", name, "not installed"))
-    seams = importlib.import_module(f"engine_plugin.engines.{engine.package}._seams")
-    version, fix = importlib.metadata.version(engine.package), f"Use {name} {seams.TESTED_VERSIONS[-1]}."
-    warning = untested_version(name, version, seams.TESTED_VERSIONS)
+    patch_points = importlib.import_module(f"engine_plugin.engines.{engine.package}._patch_points")
+    version, fix = (
+        importlib.metadata.version(engine.package),
+        f"Use {name} {patch_points.TESTED_VERSIONS[-1]}.",
+    )
+    warning = untested_version(name, version, patch_points.TESTED_VERSIONS)
     parent.send(Finding("note", name, warning, fix) if warning else Finding("ok", name, version))
     parent.send(engine.plugin())
-    if missing := seams.check_seams():
+    if missing := patch_points.check_patch_points():
         detail = "\n".join(missing)
         fix = engine.fix_for_missing_packages(detail) or (fix if warning else f"Reinstall {name}.")
         return parent.send(Finding("problem", f"{name} hooks", detail, fix))

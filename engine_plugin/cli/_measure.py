@@ -24,7 +24,7 @@ Run = Callable[
 DEFAULT = "default"
 TIMED_RUNS = 11
 MOST_CALLS, FEWEST_CALLS = 40, 4
-BYTES_A_RUN = 64 << 20
+BYTES_PER_RUN = 64 << 20
 GEMM_COLUMNS = 1024
 CACHED_BYTES_LIMIT = 3 << 30
 _INEXACT = {BACKEND, HIERARCHICAL, *(name for name, exchange in EXCHANGES.items() if not exchange.exact)}
@@ -75,7 +75,7 @@ def measure_calls(
             calls[arm] = call
         except Unsupported as error:
             refusals[arm] = str(error)
-    count = min(max(BYTES_A_RUN // shape.bytes, FEWEST_CALLS), MOST_CALLS) if rank.on_gpu else 2
+    count = min(max(BYTES_PER_RUN // shape.bytes, FEWEST_CALLS), MOST_CALLS) if rank.on_gpu else 2
     series = {arm: functools.partial(_series, call, between, count) for arm, call in calls.items()}
     if gemm:
         series["gemm"] = functools.partial(_series, lambda: (), between, count)

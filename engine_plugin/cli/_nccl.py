@@ -1,6 +1,6 @@
 """NCCL as the backend, called as the engines call it: out of place, on the caller's stream.
 
-torch's process group would not do as a yardstick. It reduces in place, which adds a copy, and is tied to the
+torch's process group would not do as a baseline. It reduces in place, which adds a copy, and is tied to the
 NCCL that torch was built with, which may refuse ranks that share a GPU.
 """
 
@@ -64,7 +64,7 @@ class Nccl(Backend):
         return "NCCL", self.version, os.environ.get("NCCL_MAX_CTAS")
 
     def exact_all_reduce(self, x: torch.Tensor) -> torch.Tensor:
-        """Under `deterministic` too the yardstick is NCCL's own sum. The usual way would go through gloo."""
+        """Under `deterministic` too the baseline is NCCL's own sum. The usual way would go through gloo."""
         return self.all_reduce(x)
 
     def all_reduce(self, x: torch.Tensor) -> torch.Tensor:

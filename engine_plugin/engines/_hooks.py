@@ -22,11 +22,11 @@ def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
 
 
 def members(owner: str, *names: str) -> tuple[str, ...]:
-    """Seams that start alike."""
+    """Patch points that start alike."""
     return tuple(owner + name for name in names)
 
 
-def missing_seams(seams: Iterable[str]) -> list[str]:
+def missing_patch_points(patch_points: Iterable[str]) -> list[str]:
     """One line for each name that cannot be found, or whose parameters no longer fit our use of it.
 
     A name has the form "module:attribute.attribute". A function's may end in a list of parameters:
@@ -38,8 +38,8 @@ def missing_seams(seams: Iterable[str]) -> list[str]:
     A torch op is held to its schema. None, which engines put in place of an optional function, fits any list.
     """
     problems = []
-    for seam in seams:
-        name, has_list, listed = seam.removesuffix(")").partition("(")
+    for patch_point in patch_points:
+        name, has_list, listed = patch_point.removesuffix(")").partition("(")
         try:
             found = pkgutil.resolve_name(name)
             signature = _signature(found) if has_list and found is not None else None

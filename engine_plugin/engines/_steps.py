@@ -21,7 +21,7 @@ from engine_plugin.communicator import Communicator
 from engine_plugin.config import Config
 from engine_plugin.engines._watchdog import GRACE_S, POLL_S, Watchdog
 
-VERDICT_TAG = 0x7F05E  # apart from the engine's own messages between stages
+STATUS_TAG = 0x7F05E  # apart from the engine's own messages between stages
 WARM_UP_TIMEOUT_S = 1800.0  # one rank may compile for minutes while the others find their caches warm
 LONGEST_TIMEOUT_S = 1e6  # the most that `Config` allows
 
@@ -64,19 +64,19 @@ class Steps:
         leads_stage: bool,
     ) -> None:
         # The engine's own path would not notice that a peer has failed.
-        self._rolls = [
+        self._heartbeat_calls = [
             (each, each.strategies[0]) for each in communicators if each.strategies[0] != "backend"
         ]
-        self._answer = torch.zeros(4, device=device)
+        self._heartbeat_input = torch.zeros(4, device=device)
         self._watchdog = watchdog
         self._stages = stages
         self._output_stage = output_stage
-        self._messenger = None
+        self._status_thread = None
         if stages.world_size > 1 and leads_stage:
-            self._messenger = ThreadPoolExecutor(1, "tpfuse-stages")
+            self._status_thread = ThreadPoolExecutor(1, "tpfuse-stages")
 
     @contextmanager
-    def naming_the_cause(self) -> Iterator[None]:
+    def logging_failures(self) -> Iterator[None]:
         """Log a failed call before a step's error reaches the engine, which may kill this worker at once."""
         try:
             yield
@@ -84,49 +84,51 @@ class Steps:
             self._watchdog.check()
             raise
 
-    def call_the_roll(self) -> None:
-        for communicator, strategy in self._rolls:
-            communicator.all_reduce(self._answer, strategy=strategy)  # `out` costs more than a new tensor
+    def heartbeat(self) -> None:
+        for communicator, strategy in self._heartbeat_calls:
+            communicator.all_reduce(
+                self._heartbeat_input, strategy=strategy
+            )  # `out` costs more than a new tensor
 
     def end(self) -> Step:
         """Collective. Call on the stream that has the step's work."""
-        self.call_the_roll()
+        self.heartbeat()
         end = None
-        if self._answer.is_cuda:
+        if self._heartbeat_input.is_cuda:
             end = torch.cuda.Event(blocking=True)
             # Left to find the device by itself, torch takes several times as long.
-            end.record(torch.cuda.current_stream(self._answer.get_device()))
-        if self._messenger is None:
+            end.record(torch.cuda.current_stream(self._heartbeat_input.get_device()))
+        if self._status_thread is None:
             return Step(end)
         if self._stages.rank_in_group == self._output_stage:
-            return Step(end, self._messenger.submit(self._hear_other_stages))
-        self._messenger.submit(self._tell_output_stage, Step(end))
+            return Step(end, self._status_thread.submit(self._receive_statuses))
+        self._status_thread.submit(self._send_status, Step(end))
         return Step(end)
 
-    def vouch_for(self, step: Step) -> None:
+    def confirm(self, step: Step) -> None:
         """Wait for the step's end, and raise if its results must not be used."""
         step.wait()
         self._watchdog.check()
 
     def close(self) -> None:
-        if self._messenger is not None:
-            self._messenger.shutdown(wait=False, cancel_futures=True)
+        if self._status_thread is not None:
+            self._status_thread.shutdown(wait=False, cancel_futures=True)
 
-    def _tell_output_stage(self, step: Step) -> None:
-        ended_well = torch.zeros(1, dtype=torch.bool, device="cpu")
+    def _send_status(self, step: Step) -> None:
+        succeeded = torch.zeros(1, dtype=torch.bool, device="cpu")
         try:
-            self.vouch_for(step)
-            ended_well.fill_(True)
+            self.confirm(step)
+            succeeded.fill_(True)
         finally:
-            dist.send(ended_well, self._stages.ranks[self._output_stage], self._stages.cpu_group, VERDICT_TAG)
+            dist.send(succeeded, self._stages.ranks[self._output_stage], self._stages.cpu_group, STATUS_TAG)
 
-    def _hear_other_stages(self) -> None:
-        ended_well = torch.zeros(1, dtype=torch.bool, device="cpu")
+    def _receive_statuses(self) -> None:
+        succeeded = torch.zeros(1, dtype=torch.bool, device="cpu")
         for stage, rank in enumerate(self._stages.ranks):
             if stage == self._output_stage:
                 continue
-            dist.recv(ended_well, rank, self._stages.cpu_group, VERDICT_TAG)
-            if not ended_well:
+            dist.recv(succeeded, rank, self._stages.cpu_group, STATUS_TAG)
+            if not succeeded:
                 raise RuntimeError(f"tpfuse: a call failed in pipeline stage {stage}; see that worker's log")
 
 
@@ -148,25 +150,25 @@ def serving_timeout_s(config: Config, engine_limit_s: float | None) -> float:
 class Deadline:
     """Long at first. What warm-up skipped is compiled in the first real steps, so those are spared too."""
 
-    def __init__(self, communicators: Sequence[Communicator], timeout_s: float, spared_steps: int) -> None:
+    def __init__(self, communicators: Sequence[Communicator], timeout_s: float, grace_steps: int) -> None:
         self._communicators = communicators
         self._timeout_s = timeout_s
-        self._spared_steps = spared_steps
+        self._grace_steps = grace_steps
         self.relax()
 
     def relax(self) -> None:
         self._set(max(self._timeout_s, WARM_UP_TIMEOUT_S))
         self._steps_seen = 0
-        self._last_spared: Step | None = None
+        self._last_grace_step: Step | None = None
 
     def count(self, step: Step) -> None:
         self._steps_seen += 1
-        if self._steps_seen == self._spared_steps:
-            self._last_spared = step
+        if self._steps_seen == self._grace_steps:
+            self._last_grace_step = step
 
     def arm_if_due(self) -> None:
-        if self._last_spared is not None and self._last_spared.has_ended():
-            self._last_spared = None
+        if self._last_grace_step is not None and self._last_grace_step.has_ended():
+            self._last_grace_step = None
             self._set(self._timeout_s)
 
     def _set(self, seconds: float) -> None:

@@ -42,7 +42,7 @@ def test_verdicts(rows, values, met):
 
 
 def test_torchs_own_host_time_is_shown_and_not_judged(capsys):
-    host = [{"op": "plain", "ranks": 2, "us": 12}, {"op": target_report.YARDSTICK, "ranks": 2, "us": 20}]
+    host = [{"op": "plain", "ranks": 2, "us": 12}, {"op": target_report.BASELINE, "ranks": 2, "us": 20}]
     machine = {"ranks": 2, "shared_gpu": True, "gpu": "H200", "why_no_nccl": None}
     report = {"rows": [], "host": host, "starts": [], "machines": [machine], "errors": []}
     assert [(verdict.value, verdict.met) for verdict in target_report.judge(report)] == [(12, True)]

@@ -1,6 +1,6 @@
 import pytest
 
-from engine_plugin.engines._hooks import missing_seams
+from engine_plugin.engines._hooks import missing_patch_points
 
 
 def norm(x, weight, eps=1e-6, *, out=None):
@@ -23,7 +23,7 @@ def passes_on(*args, **kwargs):
     ],
 )
 def test_a_signature_that_fits_our_use_is_accepted(function):
-    assert missing_seams([f"{__name__}:{function}"]) == []
+    assert missing_patch_points([f"{__name__}:{function}"]) == []
 
 
 @pytest.mark.parametrize(
@@ -40,17 +40,19 @@ def test_a_signature_that_fits_our_use_is_accepted(function):
     ],
 )
 def test_a_changed_signature_is_named(listed):
-    assert missing_seams([f"{__name__}:norm({listed})"]) == [
+    assert missing_patch_points([f"{__name__}:norm({listed})"]) == [
         f"{__name__}:norm takes (x, weight, eps, out), not ({listed})"
     ]
 
 
 def test_a_torch_op_is_held_to_its_schema():
     add = "torch:ops.aten.add.Tensor"
-    assert missing_seams([f"{add}(self, other, alpha=)", f"{add}(self, other, ...)"]) == []
-    assert missing_seams([f"{add}(self, other)"]) == [f"{add} takes (self, other, alpha), not (self, other)"]
+    assert missing_patch_points([f"{add}(self, other, alpha=)", f"{add}(self, other, ...)"]) == []
+    assert missing_patch_points([f"{add}(self, other)"]) == [
+        f"{add} takes (self, other, alpha), not (self, other)"
+    ]
 
 
 def test_a_missing_function_is_named_without_its_parameters():
-    (problem,) = missing_seams([f"{__name__}:gone(x)"])
+    (problem,) = missing_patch_points([f"{__name__}:gone(x)"])
     assert problem.startswith(f"{__name__}:gone is missing (AttributeError")

@@ -20,15 +20,15 @@ def fail_in_a_step(ctx):
             watchdog = Watchdog([comm], logger)
             watchdog.stop()  # an engine may kill the worker before this thread looks again
             steps = Steps([comm], watchdog, ctx.device, SimpleNamespace(world_size=1), 0, leads_stage=True)
-            with pytest.raises(KeyError), steps.naming_the_cause():
+            with pytest.raises(KeyError), steps.logging_failures():
                 raise KeyError("the engine's own")
             logger.error.assert_not_called()
 
             comm.set_timeout(0.2)
             steps.end().wait()
             for _ in range(2):
-                with pytest.raises(CollectiveTimeout, match="for rank 1"), steps.naming_the_cause():
-                    steps.call_the_roll()
+                with pytest.raises(CollectiveTimeout, match="for rank 1"), steps.logging_failures():
+                    steps.heartbeat()
             logger.error.assert_called_once_with(mock.ANY, "CollectiveTimeout", watchdog.failure)
         ctx.barrier()
 

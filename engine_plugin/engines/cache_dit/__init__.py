@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 
 from engine_plugin.config import Config
-from engine_plugin.engines._hooks import missing_seams, untested_version
+from engine_plugin.engines._hooks import missing_patch_points, untested_version
 from engine_plugin.engines.cache_dit import _groups, _patches
 
 __all__ = ["check", "disable", "enable"]
@@ -34,13 +34,13 @@ def enable(config: Config | None = None, *, lengths_repeat: bool = False) -> Non
         raise TypeError(f"lengths_repeat must be True or False, not {lengths_repeat!r}")
     if _groups.active is not None:
         raise RuntimeError("tpfuse is already enabled in cache-dit; call disable() first")
-    if problems := missing_seams(_patches.CACHE_DIT_PATCH_POINTS):
+    if problems := missing_patch_points(_patches.CACHE_DIT_PATCH_POINTS):
         raise RuntimeError(f"tpfuse needs cache-dit 1.5 (pip install 'cache-dit>=1.5,<1.6'): {problems[0]}")
     if warning := untested_version("cache-dit", importlib.metadata.version("cache_dit"), _TESTED):
         _log.warning("%s", warning)
     _undo.enter_context(_groups.Groups(config or Config(), lengths_repeat))
     _patches.patch_cache_dit(_undo)
-    if problems := missing_seams(_patches.DIFFUSERS_PATCH_POINTS):
+    if problems := missing_patch_points(_patches.DIFFUSERS_PATCH_POINTS):
         _log.warning(
             "tpfuse leaves the all-to-all of attention backends that only diffusers has, such as "
             "_native_flash, to diffusers: %s",

@@ -71,14 +71,14 @@ class FusionCounter:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _count(self, decodes: bool, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        watch = _Watch(self._fuse_norm)
+        recorder = _CallRecorder(self._fuse_norm)
         self._is_counting = True
         try:
-            with watch.hooked(self._communicators):
+            with recorder.hooked(self._communicators):
                 output = forward(*args, **kwargs)
         finally:
             self._is_counting = False
-        self.report, self._is_final = FusionReport.of(watch.reasons), decodes
+        self.report, self._is_final = FusionReport.of(recorder.reasons), decodes
         if self._is_serving:
             self._announce(self.report)
         return output
@@ -90,7 +90,7 @@ class FusionCounter:
                 logger.info("%s", line)
 
 
-class _Watch:
+class _CallRecorder:
     """`reasons` gets one entry for each allreduce, which is None if it is fused."""
 
     def __init__(self, fuse_norm: bool) -> None:
@@ -120,11 +120,11 @@ class _Watch:
     def _prepare(
         self, original: Callable[..., Any], boundary: Any, hidden_states: Any, forward_batch: Any, **call: Any
     ) -> Any:
-        is_owed, seen = _owes_a_sum(forward_batch), len(self.reasons)
+        is_pending, seen = _has_pending_allreduce(forward_batch), len(self.reasons)
         self._entering = (boundary.plan, forward_batch)
         output = original(boundary, hidden_states, forward_batch, **call)
         self._entering = None
-        if is_owed and len(self.reasons) == seen:
+        if is_pending and len(self.reasons) == seen:
             self.reasons.append(_reasons.OWN_KERNEL)
         return output
 
@@ -154,7 +154,7 @@ class _Watch:
         return result
 
 
-def _owes_a_sum(batch: Any) -> bool:
+def _has_pending_allreduce(batch: Any) -> bool:
     """Whether the last stage left a sum over several ranks, on the same tokens, to the next."""
     pending = batch.residual_stream and batch.residual_stream.pending
     owed = pending.owed if pending else None

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import sglang
 
-from engine_plugin.engines._hooks import around, missing_seams, untested_version
+from engine_plugin.engines._hooks import around, missing_patch_points, untested_version
 from engine_plugin.engines._options import EngineOptions, options_in_variable
-from engine_plugin.engines.sglang import _seams
+from engine_plugin.engines.sglang import _patch_points
 from engine_plugin.engines.sglang._state import SWITCH, logger
 
 if TYPE_CHECKING:
@@ -33,21 +33,21 @@ class _Plugin:
         self._worker: Worker | None = None
 
     def follow_registry(self) -> None:
-        if self._accepts(missing_seams(_seams.LOADER_SEAMS)):
+        if self._accepts(missing_patch_points(_patch_points.LOADER)):
             from sglang.srt.plugins.hook_registry import HookRegistry
 
             around(HookRegistry, "apply_hooks", self._apply_hooks)
 
     def _accepts(self, problems: list[str]) -> bool:
         if problems:
-            _seams.give_way(self._options, problems)
+            _patch_points.refuse_or_disable(self._options, problems)
             self._gave_way = True
             os.environ[SWITCH] = "0"  # for the processes that this one starts
         return not self._gave_way
 
     def _apply_hooks(self, original: Callable[[], None]) -> None:
         original()
-        if self._has_hooked_start or not self._accepts(missing_seams(_seams.START_SEAMS)):
+        if self._has_hooked_start or not self._accepts(missing_patch_points(_patch_points.START)):
             return
         from sglang.srt.distributed import bootstrap
         from sglang.srt.server_args import ServerArgs
@@ -56,12 +56,12 @@ class _Plugin:
         around(bootstrap, "init_parallel_runtime", self._init_groups)
         self._has_hooked_start = True
         # That module takes seconds to import, and a scheduler's process has it by now.
-        if _seams.SCHEDULER_MODULE in sys.modules:
+        if _patch_points.SCHEDULER_MODULE in sys.modules:
             self._hook_scheduler()
 
     def _hook_scheduler(self) -> None:
-        if not self._has_hooked_scheduler and self._accepts(missing_seams(_seams.SCHEDULER_SEAMS)):
-            scheduler = sys.modules[_seams.SCHEDULER_MODULE].Scheduler
+        if not self._has_hooked_scheduler and self._accepts(missing_patch_points(_patch_points.SCHEDULER)):
+            scheduler = sys.modules[_patch_points.SCHEDULER_MODULE].Scheduler
             around(scheduler, "get_init_info", self._announce_ready)
             around(scheduler, "run_event_loop", self._run_event_loop)
             self._has_hooked_scheduler = True
@@ -69,10 +69,10 @@ class _Plugin:
     def _check_arguments(self, original: Callable[[Any], None], arguments: Any) -> None:
         """Runs once, in the process that starts the others."""
         original(arguments)
-        if warning := untested_version("SGLang", sglang.__version__, _seams.TESTED_VERSIONS):
+        if warning := untested_version("SGLang", sglang.__version__, _patch_points.TESTED_VERSIONS):
             logger.warning(warning)
-        if flags := _seams.unsupported_flags(arguments):
-            _seams.give_way_to_flags(self._options, flags)
+        if flags := _patch_points.unsupported_flags(arguments):
+            _patch_points.refuse_or_disable_for_flags(self._options, flags)
             self._gave_way = True
             os.environ[SWITCH] = "0"
 
@@ -82,7 +82,7 @@ class _Plugin:
             return
         from sglang.srt.platforms import current_platform
 
-        problems = _seams.check_seams(fusion=self._options.fuse_norm or self._options.fuse_moe)
+        problems = _patch_points.check_patch_points(fusion=self._options.fuse_norm or self._options.fuse_moe)
         if not (current_platform.is_cuda() or current_platform.is_cpu()):
             problems.append(f"its platform is {current_platform.device_name}, and tpfuse needs CUDA")
         if self._accepts(problems):
@@ -104,8 +104,8 @@ class _Plugin:
         original(scheduler)
 
 
-def _bypassed(seam: str) -> RuntimeError:
+def _bypassed(patch_point: str) -> RuntimeError:
     return RuntimeError(
-        f"tpfuse is on, but its hook on {seam} did not run. "
+        f"tpfuse is on, but its hook on {patch_point} did not run. "
         "Another plugin has probably replaced that function; SGLANG_PLUGINS lists the ones to load."
     )

@@ -72,7 +72,7 @@ def _complete_ffn(plan: Any, owed: Any, residual: Tensor, batch: Any, addition: 
 
 
 def _fuse(
-    group: Any, source: Tensor | ExpertRows, residual: Tensor | None, addition: Tensor | None, module: Any
+    group: Any, prologue: Tensor | ExpertRows, residual: Tensor | None, addition: Tensor | None, module: Any
 ) -> Fused:
     communicator, norm = communicator_of(group), plain_norm(module)
     if communicator is None or norm is None or residual is None:
@@ -80,23 +80,23 @@ def _fuse(
     if addition is not None:
         residual = residual + addition  # the order of SGLang's own kernels
     if (
-        (residual.shape, residual.dtype) != (source.shape, source.dtype)
+        (residual.shape, residual.dtype) != (prologue.shape, prologue.dtype)
         or residual.dtype not in _DTYPES
         or norm.weight.dtype not in (residual.dtype, torch.float32)
         or (norm.weight.shape, norm.weight.device) != (residual.shape[1:], residual.device)
     ):
         return None
-    sink = (residual, norm.weight, norm.eps)
-    if isinstance(source, Tensor):
-        result = communicator.all_reduce_norm(source, *sink, weight_bias=norm.weight_bias)
+    epilogue = (residual, norm.weight, norm.eps)
+    if isinstance(prologue, Tensor):
+        result = communicator.all_reduce_norm(prologue, *epilogue, weight_bias=norm.weight_bias)
     else:
         result = communicator.moe_finalize_norm(
-            source.rows,
-            source.index,
-            source.weights,
-            *sink,
-            shared=source.shared,
-            routed_scale=source.scale,
+            prologue.rows,
+            prologue.index,
+            prologue.weights,
+            *epilogue,
+            shared=prologue.shared,
+            routed_scale=prologue.scale,
             weight_bias=norm.weight_bias,
         )
     return result.norm, result.residual

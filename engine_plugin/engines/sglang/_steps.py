@@ -1,4 +1,4 @@
-"""Keeps a scheduler from using a step's results until the step is known to have ended well."""
+"""Keeps a scheduler from using a step's results until the step is known to have succeeded."""
 
 import contextlib
 import time
@@ -41,7 +41,7 @@ class StepGuard:
         if batch.forward_mode.is_prebuilt():  # another server ran it, and the peers may have no such step
             return original(batch, *args, **kwargs)
         self._deadline.arm_if_due()
-        with self._steps.naming_the_cause():
+        with self._steps.logging_failures():
             result = original(batch, *args, **kwargs)
             overlaps = get_schedule().launches_before_result
             with self._scheduler.forward_stream_ctx if overlaps else contextlib.nullcontext():
@@ -54,7 +54,7 @@ class StepGuard:
         """This comes before the tokens are sent, and before the step's KV cache is shared or stored."""
         # With overlap scheduling the next step has been launched by now, and is not waited for.
         while self._in_flight and self._in_flight[0][0] <= batch.forward_iter:
-            self._steps.vouch_for(self._in_flight.popleft()[1])
+            self._steps.confirm(self._in_flight.popleft()[1])
         outcome = original(batch, *args, **kwargs)
         self._has_news = True
         if time.monotonic() >= self._next_publication:

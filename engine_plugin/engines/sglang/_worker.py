@@ -9,20 +9,20 @@ from sglang.srt.layers.dp_attention import require_mlp_tp_gather
 from sglang.srt.runtime_context import get_device, get_exec, get_model, get_parallel
 
 from engine_plugin.communicator import Communicator
-from engine_plugin.engines._hooks import around, missing_seams
+from engine_plugin.engines._hooks import around, missing_patch_points
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines._reach import require_reached
 from engine_plugin.engines._steps import Deadline, Steps, serving_timeout_s
 from engine_plugin.engines._watchdog import Watchdog
 from engine_plugin.engines.sglang._group import hook_group
-from engine_plugin.engines.sglang._seams import COUNTING_SEAMS
+from engine_plugin.engines.sglang._patch_points import COUNTING
 from engine_plugin.engines.sglang._state import KEY, logger
 from engine_plugin.engines.sglang._steps import StepGuard
 
 if TYPE_CHECKING:
     from engine_plugin.engines.sglang._counting import FusionCounter
 
-SPARED_STEPS = 2  # a prefill and a decode
+GRACE_STEPS = 2  # a prefill and a decode
 
 
 def fitted_options(options: EngineOptions) -> EngineOptions:
@@ -65,7 +65,7 @@ class Worker:
             return
         communicators = list(self._communicators.values())
         timeout_s = serving_timeout_s(options, get_device().watchdog_timeout)
-        self._deadline = Deadline(communicators, timeout_s, SPARED_STEPS)
+        self._deadline = Deadline(communicators, timeout_s, GRACE_STEPS)
         self._watchdog = Watchdog(communicators, logger)
         self._cleanups.callback(self._watchdog.stop)
         if options.fuse_norm:
@@ -105,7 +105,7 @@ class Worker:
             leads_stage=parallel.attn_tp_rank == 0,
         )
         self._cleanups.callback(steps.close)
-        steps.call_the_roll()
+        steps.heartbeat()
         for communicator in self._communicators.values():
             communicator.check()
         if self._counter is not None:
@@ -128,7 +128,7 @@ class Worker:
 
 def _fusion_counter(communicators: list[Communicator], options: EngineOptions) -> "FusionCounter | None":
     """An SGLang that we can serve is not refused for the sake of a report."""
-    if problems := missing_seams(COUNTING_SEAMS):
+    if problems := missing_patch_points(COUNTING):
         logger.warning("tpfuse cannot count the fused allreduces: %s", "; ".join(problems))
         return None
     from engine_plugin.engines.sglang._counting import FusionCounter
@@ -137,7 +137,7 @@ def _fusion_counter(communicators: list[Communicator], options: EngineOptions) -
 
 
 def _all_ranks_take_every_step() -> bool:
-    """If not, DP attention's replicas sum nothing together, and a roll call would wait for an idle one."""
+    """If not, DP attention's replicas sum nothing together, and a heartbeat would wait for an idle one."""
     if not get_parallel().attn_dp_enabled:
         return True
     return require_mlp_tp_gather() and not envs.SGLANG_SCHEDULER_SKIP_ALL_GATHER.get()

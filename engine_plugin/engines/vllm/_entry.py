@@ -13,21 +13,21 @@ from typing import Any
 import vllm
 
 from engine_plugin._operator import record_switches
-from engine_plugin.engines._hooks import around, missing_seams, untested_version
-from engine_plugin.engines.vllm import _seams
+from engine_plugin.engines._hooks import around, missing_patch_points, untested_version
+from engine_plugin.engines.vllm import _patch_points
 from engine_plugin.engines.vllm._state import KEY, VERSION_KEY, logger, options_of, store_options
 
 
 def install() -> None:
     _hook_config()
     # That module takes seconds to import, and a process that runs or forks workers has it by now.
-    if _seams.WORKER_MODULE in sys.modules:
+    if _patch_points.WORKER_MODULE in sys.modules:
         _hook_workers()
 
 
 @functools.cache
 def _hook_config() -> None:
-    if not missing_seams(_seams.CONFIG_SEAMS):  # otherwise the workers refuse, if the plugin is on
+    if not missing_patch_points(_patch_points.CONFIG):  # otherwise the workers refuse, if the plugin is on
         from vllm.config import VllmConfig
 
         around(VllmConfig, "__post_init__", _finish_config)
@@ -35,9 +35,9 @@ def _hook_config() -> None:
 
 @functools.cache
 def _hook_workers() -> list[str]:
-    problems = missing_seams(_seams.WORKER_SEAMS)
+    problems = missing_patch_points(_patch_points.WORKER)
     if not problems:
-        wrapper = sys.modules[_seams.WORKER_MODULE].WorkerWrapperBase
+        wrapper = sys.modules[_patch_points.WORKER_MODULE].WorkerWrapperBase
         around(wrapper, "init_device", _init_device)
         around(wrapper, "initialize_from_config", _require_attached)
     return problems
@@ -47,11 +47,13 @@ def _finish_config(original: Callable[..., None], vllm_config: Any, *args: Any, 
     options = options_of(vllm_config)
     if options is not None:
         is_copy = VERSION_KEY in vllm_config.additional_config
-        if not is_copy and (warning := untested_version("vLLM", vllm.__version__, _seams.TESTED_VERSIONS)):
+        if not is_copy and (
+            warning := untested_version("vLLM", vllm.__version__, _patch_points.TESTED_VERSIONS)
+        ):
             logger.warning(warning)
         store_options(vllm_config, options)
         if problems := _hook_workers():
-            _seams.give_way(vllm_config, options, problems)
+            _patch_points.refuse_or_disable(vllm_config, options, problems)
         elif not is_copy:
             _export_metrics()
     original(vllm_config, *args, **kwargs)
@@ -81,8 +83,8 @@ def _init_device(original: Callable[..., None], wrapper: Any, *args: Any, **kwar
     original(wrapper, *args, **kwargs)
     if options is None:
         return
-    if problems := _seams.check_workers(wrapper.vllm_config, options):
-        _seams.give_way(wrapper.vllm_config, options, problems)
+    if problems := _patch_points.check_workers(wrapper.vllm_config, options):
+        _patch_points.refuse_or_disable(wrapper.vllm_config, options, problems)
         return
     from engine_plugin.engines.vllm._worker import attach
 

@@ -18,7 +18,7 @@ from engine_plugin.communicator import Communicator
 from engine_plugin.engines._fusion_report import FusionReport
 from engine_plugin.engines._hooks import around
 from engine_plugin.engines._options import EngineOptions
-from engine_plugin.engines.vllm._fusion import why_kept_apart
+from engine_plugin.engines.vllm._fusion import why_fusion_is_off
 from engine_plugin.strategies._exchanges import HIERARCHICAL
 
 _FLASHINFER = "flashinfer"
@@ -131,7 +131,7 @@ def _why_no_site_is_fused(vllm_config: Any, options: EngineOptions, model: Any) 
     """Why the compiler pass does not see this model's plain allreduces, or None if it does."""
     if not options.fuse_norm:
         return 'the option "fuse_norm" is false. Set it to true.'
-    if reason := why_kept_apart(vllm_config):
+    if reason := why_fusion_is_off(vllm_config):
         return reason
     compilation = vllm_config.compilation_config
     compilable = [module for module in model.modules() if isinstance(module, TorchCompileWithNoGuardsWrapper)]

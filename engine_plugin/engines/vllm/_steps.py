@@ -1,4 +1,4 @@
-"""Holds each step's tokens back until the step is known to have ended well."""
+"""Holds each step's tokens back until the step is known to have succeeded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +28,7 @@ class StepGuard:
 
     def execute_model(self, original: Callable[..., Any], scheduler_output: Any) -> Any:
         self._watchdog.check()
-        with self.steps.naming_the_cause():
+        with self.steps.logging_failures():
             output = original(scheduler_output)
             if not scheduler_output.total_num_scheduled_tokens:
                 return output
@@ -36,7 +36,7 @@ class StepGuard:
         return self._guarded(output)
 
     def sample_tokens(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.steps.naming_the_cause():
+        with self.steps.logging_failures():
             output = original(*args, **kwargs)
         return self._guarded(output)
 
@@ -47,7 +47,7 @@ class StepGuard:
 
         def checked(get_output: Callable[[], Any]) -> Any:
             result = get_output()
-            self.steps.vouch_for(step)
+            self.steps.confirm(step)
             return result
 
         if not isinstance(output, AsyncModelRunnerOutput):

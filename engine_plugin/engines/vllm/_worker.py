@@ -60,7 +60,7 @@ class _HookedWorker:
         self._options = options
         self._recorder: CallRecorder | None = CallRecorder(group.communicator)
         timeout_s = serving_timeout_s(options, envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
-        self._deadline = Deadline([group.communicator], timeout_s, spared_steps=1)
+        self._deadline = Deadline([group.communicator], timeout_s, grace_steps=1)
         self._serving = False
         self._watchdog = Watchdog([group.communicator], logger)
         self._guard = StepGuard(group.communicator, self._watchdog)
@@ -85,7 +85,7 @@ class _HookedWorker:
         self._group.release_graphs()
         result = original()
         self._group.require_hooked()
-        self._guard.steps.call_the_roll()
+        self._guard.steps.heartbeat()
         self._group.communicator.check()
         self._serving = True
         # Where vLLM skips its warm-up, the first step takes that place.

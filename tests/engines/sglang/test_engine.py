@@ -80,7 +80,7 @@ def assert_reported(run, fused, **unfused):
 
 
 ENDS = {"embedding": 1, "last": 1}
-# The plain calls are the embedding's, the last layer's, and the roll call.
+# The plain calls are the embedding's, the last layer's, and the heartbeat.
 DENSE_STEP = {"all_reduce": 3, "all_reduce_norm": 2 * LAYERS - 1}
 MOE_STEP = {"all_reduce": 3, "all_reduce_norm": LAYERS, "moe_finalize_norm": LAYERS - 1}
 

@@ -34,7 +34,7 @@ def test_a_wrong_option_stops_sglang_although_its_loader_catches_errors(launcher
         launcher.call(tmp_path, _load_plugins, env={"TPFUSE": '{"timeout": 5}'})
 
 
-def _move_a_seam():
+def _move_a_patch_point():
     import sglang
     from sglang.srt.layers.layer_boundary.fusions.moe_finalize import MoeDeferredFinalize
 
@@ -46,20 +46,22 @@ def _is_ours(group):
     return hasattr(group, "tpfuse")
 
 
-def test_a_moved_seam_stops_start_up(launcher, llama, tmp_path):
+def test_a_moved_patch_point_stops_start_up(launcher, llama, tmp_path):
     message = r"cannot hook SGLang 1.0.2: \S+permuted_indices is missing.*Use SGLang 1.0.1"
     with pytest.raises(EngineFailed, match=message):
-        launcher.on_ranks(llama, tmp_path, _is_ours, first=_move_a_seam)
+        launcher.on_ranks(llama, tmp_path, _is_ours, first=_move_a_patch_point)
 
 
-def test_a_moved_seam_of_the_fusions_does_not_matter_without_them(launcher, llama, tmp_path):
+def test_a_moved_patch_point_of_the_fusions_does_not_matter_without_them(launcher, llama, tmp_path):
     env = harness.switch(fuse_norm=False, fuse_moe=False)
-    assert launcher.on_ranks(llama, tmp_path, _is_ours, first=_move_a_seam, env=env) == [True, True]
+    assert launcher.on_ranks(llama, tmp_path, _is_ours, first=_move_a_patch_point, env=env) == [True, True]
 
 
 @harness.cpu_only
 def test_stock_serves_without_us_and_an_untested_version_gets_one_warning(launcher, llama, tmp_path):
-    run = launcher.generate(llama, tmp_path, first=_move_a_seam, env=harness.switch(on_incompatible="stock"))
+    run = launcher.generate(
+        llama, tmp_path, first=_move_a_patch_point, env=harness.switch(on_incompatible="stock")
+    )
     assert (run.tokens, run.stats) == (llama.tokens, [None])
     assert "permuted_indices is missing" in run.log
     assert "Running without tpfuse" in run.log
@@ -73,7 +75,7 @@ def _add_a_parameter():
     GroupCoordinator.all_reduce = lambda self, input_, op=None: stock(self, input_)
 
 
-def test_a_changed_signature_is_treated_as_a_moved_seam(launcher, llama, tmp_path):
+def test_a_changed_signature_is_treated_as_a_moved_patch_point(launcher, llama, tmp_path):
     message = "GroupCoordinator.all_reduce takes (self, input_, op), not (self, input_)"
     with pytest.raises(EngineFailed, match=re.escape(message)):
         launcher.on_ranks(llama, tmp_path, _is_ours, first=_add_a_parameter)

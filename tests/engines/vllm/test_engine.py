@@ -25,7 +25,7 @@ pytestmark = pytest.mark.engine
 USUAL_MODE = "graphs" if harness.ON_GPU else "eager"
 LAST_ALL_REDUCE = 2 * harness.SMALL["num_hidden_layers"]  # of a step; the embedding's is call 0
 LOGITS_GATHER = LAST_ALL_REDUCE + 1
-CALLS_A_STEP = LOGITS_GATHER + 2  # with the roll call, which vLLM does not see
+CALLS_PER_STEP = LOGITS_GATHER + 2  # with the heartbeat, which vLLM does not see
 NO_FUSION = {"fuse_norm": False, "fuse_moe": False}
 TIMEOUT_S = 5
 ENGINE_LIMIT_S = 20
@@ -45,10 +45,12 @@ def calls_by_our_kernels(stats):
     return sum(counts["calls"] for name, counts in stats["strategies"].items() if name != "backend")
 
 
-def assert_served_by_our_kernels(run, workers=2, calls_a_step=CALLS_A_STEP):
+def assert_served_by_our_kernels(run, workers=2, calls_per_step=CALLS_PER_STEP):
     assert len(run.stats) == workers
     for before, after in zip(run.stats_at_start, run.stats, strict=True):
-        assert calls_by_our_kernels(after) - calls_by_our_kernels(before) >= harness.NEW_TOKENS * calls_a_step
+        assert (
+            calls_by_our_kernels(after) - calls_by_our_kernels(before) >= harness.NEW_TOKENS * calls_per_step
+        )
         assert after["fallbacks"] == {}
 
 
@@ -90,7 +92,7 @@ def test_server_reports_its_calls_and_fails_on_a_stalled_rank(llama, tmp_path):
         at_start = metered_calls(server, rank="1")
 
         assert served_tokens(server, llama) == llama.tokens
-        expected = at_start + len(llama.prompts) * harness.NEW_TOKENS * CALLS_A_STEP
+        expected = at_start + len(llama.prompts) * harness.NEW_TOKENS * CALLS_PER_STEP
         harness.wait_until(lambda: metered_calls(server, rank="1") >= expected, "the metrics to catch up")
         assert sum(sample.value for sample in metric(server, "tpfuse_bytes_total")) > 0
         assert [sample.value for sample in metric(server, "tpfuse_timeouts_total")] == [0, 0]
@@ -222,7 +224,7 @@ def _go_through_every_hook(llm, generate):
     llm.collective_rpc("compile_or_warm_up_model")
     llm.collective_rpc(_be_late_once, args=(1, 0, partial(time.sleep, TIMEOUT_S + 2)))
     results |= _checkpoint(llm, generate)
-    # The failed rank's share of the logits then arrives, so only the roll call can hold the token back.
+    # The failed rank's share of the logits then arrives, so only the heartbeat can hold the token back.
     llm.collective_rpc(_leave_the_gather_to_vllm)
     return results | {"after_failure": _first_token_after_a_failure(llm, LAST_ALL_REDUCE)}
 
@@ -256,7 +258,7 @@ def _fail_in_the_logits_gather(llm, generate):
     return _first_token_after_a_failure(llm, LOGITS_GATHER, late_rank=1)
 
 
-def test_no_token_leaves_a_rank_that_gave_up_after_the_roll_call(llama, tmp_path):
+def test_no_token_leaves_a_rank_that_gave_up_after_the_heartbeat(llama, tmp_path):
     options = {"timeout_s": TIMEOUT_S, **NO_FUSION}
     run = harness.generate(llama, tmp_path, mode="eager", tpfuse=options, then=_fail_in_the_logits_gather)
     assert run.tokens == llama.tokens
@@ -276,7 +278,7 @@ def test_pipeline_stages_each_have_a_communicator_and_share_a_failure(llama, tmp
         llama, tmp_path, mode=USUAL_MODE, tpfuse=options, pipeline_parallel_size=2, then=then, env=env
     )
     assert run.tokens == llama.tokens
-    assert_served_by_our_kernels(run, workers=4, calls_a_step=3)
+    assert_served_by_our_kernels(run, workers=4, calls_per_step=3)
     assert ["all_gather" in stats["operations"] for stats in run.stats] == [False, False, True, True]
     assert [stats["fusion"]["allreduces"] for stats in run.stats] == [3, 3, 2, 2]
     assert [
@@ -304,7 +306,7 @@ def test_data_parallel_engines_each_report_their_calls(llama, tmp_path):
     with harness.serve(llama, tmp_path, data_parallel_size=2) as server:
         for engine in "01":
             assert served_tokens(server, llama, **{"X-data-parallel-rank": engine}) == llama.tokens
-        expected = len(llama.prompts) * harness.NEW_TOKENS * CALLS_A_STEP
+        expected = len(llama.prompts) * harness.NEW_TOKENS * CALLS_PER_STEP
         harness.wait_until(
             lambda: min(metered_calls(server, engine=engine, rank="0") for engine in "01") >= expected,
             "both engines' metrics",

@@ -10,7 +10,7 @@ pytestmark = [
     pytest.mark.skipif(harness.ON_GPU, reason="counts host calls, which CUDA graphs do not make"),
 ]
 
-# The embedding and each attention, and each MoE layer. The one plain allreduce is the plugin's roll call.
+# The embedding and each attention, and each MoE layer. The one plain allreduce is the plugin's heartbeat.
 EVERY_SITE = {
     "all_reduce": harness.NEW_TOKENS,
     "all_gather": harness.NEW_TOKENS,

@@ -57,7 +57,7 @@ def test_engine_runs_fused_kernels_at_every_layer(name, tmp_path):
         "calls outside graphs": engine.operations_while_generating(run),
     } == {
         "tokens": [model.tokens] * 2,
-        "ours": steps * (stages["norm"] + 2),  # each step also has a roll call, and gathers the logits
+        "ours": steps * (stages["norm"] + 2),  # each step also has a heartbeat, and gathers the logits
         "stages": {stage: steps * count for stage, count in stages.items()},
         "unfused": [],
         "calls outside graphs": [{"all_reduce": steps, "all_gather": steps}] * 2,

@@ -154,17 +154,17 @@ def test_an_untested_version_gets_one_warning(in_vllm):
     ]
 
 
-def _check_seams():
-    from engine_plugin.engines.vllm._seams import check_seams
+def _check_patch_points():
+    from engine_plugin.engines.vllm._patch_points import check_patch_points
 
-    return check_seams()
-
-
-def test_the_installed_vllm_has_every_seam(in_vllm):
-    assert in_vllm(_check_seams) == []
+    return check_patch_points()
 
 
-def _start_with_a_moved_seam(value):
+def test_the_installed_vllm_has_every_patch_point(in_vllm):
+    assert in_vllm(_check_patch_points) == []
+
+
+def _start_with_a_moved_patch_point(value):
     from vllm.distributed.parallel_state import GroupCoordinator
 
     with pytest.MonkeyPatch.context() as patch:
@@ -172,10 +172,10 @@ def _start_with_a_moved_seam(value):
         return _logged(_start_worker, value)
 
 
-def test_a_moved_seam_is_refused_or_leaves_vllm_stock(in_vllm):
+def test_a_moved_patch_point_is_refused_or_leaves_vllm_stock(in_vllm):
     with pytest.raises(RuntimeError, match=r"GroupCoordinator\.graph_capture is missing.*on_incompatible"):
-        in_vllm(_start_with_a_moved_seam, True)
-    additional_config, (warning,) = in_vllm(_start_with_a_moved_seam, {"on_incompatible": "stock"})
+        in_vllm(_start_with_a_moved_patch_point, True)
+    additional_config, (warning,) = in_vllm(_start_with_a_moved_patch_point, {"on_incompatible": "stock"})
     assert additional_config == {}
     assert "graph_capture is missing" in warning and "Running without tpfuse" in warning
 

@@ -8,7 +8,7 @@ from engine_plugin.engines._options import EngineOptions
 _LAYERS = "vllm.model_executor.layers"
 _MOE = f"{_LAYERS}.fused_moe"
 
-SEAMS = (
+PATCH_POINTS = (
     "vllm.compilation.passes.inductor_pass:InductorPass.hash_source",
     "vllm.compilation.passes.pass_manager:PostGradPassManager.configure(self, config)",
     "vllm.compilation.passes.utility.noop_elimination:NoOpEliminationPass",
@@ -71,10 +71,10 @@ SEAMS = (
 # Importing this helper imports all of Qwen3.5, so it is checked and wrapped only for the models that do.
 QUANT_HELPER_MODULE = "vllm.models.qwen3_5.nvidia.ops.fused_allreduce_norm_quant"
 QUANT_HELPER = f"{QUANT_HELPER_MODULE}:fused_allreduce_gemma_rms_norm_quant"
-QUANT_HELPER_SEAM = f"{QUANT_HELPER}(hidden_states, residual, weight, eps, scale, key)"
+QUANT_HELPER_PATCH_POINT = f"{QUANT_HELPER}(hidden_states, residual, weight, eps, scale, key)"
 
 
-def why_kept_apart(vllm_config: Any) -> str | None:
+def why_fusion_is_off(vllm_config: Any) -> str | None:
     """The setting, if any, that gives vLLM's allreduce op a second job, which a fused op would not do."""
     if vllm_config.parallel_config.use_ubatching:
         return "micro-batching needs each allreduce on its own. Leave out --enable-dbo and --ubatch-size."
@@ -85,7 +85,7 @@ def why_kept_apart(vllm_config: Any) -> str | None:
 
 def install(vllm_config: Any, options: EngineOptions) -> None:
     """Call in each worker, once the tensor-parallel communicator exists and before the model is built."""
-    # Imported late, so that a vLLM without one of `SEAMS` fails the check of those, and not an import.
+    # Imported late, so that a vLLM without one of `PATCH_POINTS` fails the check of those, and not an import.
     from . import _hooks
 
     _hooks.install(vllm_config, options)

@@ -62,7 +62,7 @@ def before_float(node: Any) -> Any:
     return operand(node, CONVERT, torch.float32) or node
 
 
-def source(node: Any) -> Any:
+def before_reshapes(node: Any) -> Any:
     """The node that computed the values which `node` only reshapes."""
     while isinstance(node, Node) and node.target in _RESHAPES:
         node = node.args[0]

@@ -19,11 +19,11 @@ from vllm.model_executor.model_loader import utils as loader
 
 import engine_plugin._ops  # noqa: F401  (a graph from the compile cache calls these ops by name)
 from engine_plugin.communicator import Communicator
-from engine_plugin.engines._hooks import around, missing_seams
+from engine_plugin.engines._hooks import around, missing_patch_points
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.vllm._state import logger, options_of, tp_communicator
 
-from . import QUANT_HELPER, QUANT_HELPER_MODULE, QUANT_HELPER_SEAM, _helpers, _moe, why_kept_apart
+from . import QUANT_HELPER, QUANT_HELPER_MODULE, QUANT_HELPER_PATCH_POINT, _helpers, _moe, why_fusion_is_off
 from ._moe_support import why_not
 from ._pass import NormFusionPass
 
@@ -41,7 +41,7 @@ _enabled = _Enabled()
 
 def install(vllm_config: Any, options: EngineOptions) -> None:
     split_at = vllm_config.compilation_config.splitting_ops or ()
-    kept = why_kept_apart(vllm_config)
+    kept = why_fusion_is_off(vllm_config)
     _enabled.norm = options.fuse_norm and not kept
     _enabled.moe = options.fuse_moe and not kept and not any("vllm::moe_forward" in op for op in split_at)
     _set_hooks()
@@ -67,7 +67,7 @@ def _set_hooks() -> None:
 @functools.cache
 def _replace_quant_helper() -> None:
     # The start-up check covers this for Qwen3.5 itself, but cannot foresee a drafter or a derived model.
-    if problems := missing_seams([QUANT_HELPER_SEAM]):
+    if problems := missing_patch_points([QUANT_HELPER_PATCH_POINT]):
         logger.warning("tpfuse: %s, so its calls are left to vLLM", *problems)
     else:
         _replace(QUANT_HELPER, functools.partial(_helpers.wrap_norm_quant, lookup=_norm_communicator))

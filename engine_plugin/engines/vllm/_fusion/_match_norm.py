@@ -10,13 +10,13 @@ from torch.fx import Node
 from ._graph import (
     aten,
     before_float,
+    before_reshapes,
     has_width,
     known_at,
     operand,
     readers,
     results,
     same_sizes,
-    source,
     value,
 )
 
@@ -59,7 +59,7 @@ def find_norm(collective: Node) -> NormSite | None:
 
 def _norm_of(x: Node, collective: Node) -> NormSite | None:
     for node in readers(x):
-        if node.target is _RMS_NORM and source(node.args[0]) is x:
+        if node.target is _RMS_NORM and before_reshapes(node.args[0]) is x:
             site = _site(node, node.args[1:], [node], collective)
             if site is not None:
                 return site
@@ -87,7 +87,7 @@ def _other_term(add: Node, branch: Node) -> Node | None:
         return None
     if value(left).dtype != value(right).dtype or not same_sizes(value(left).shape, value(right).shape):
         return None
-    return right if source(left) is branch else left if source(right) is branch else None
+    return right if before_reshapes(left) is branch else left if before_reshapes(right) is branch else None
 
 
 def _site(call: Node, options: tuple[Any, ...], norm: list[Node], collective: Node) -> NormSite | None:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from engine_plugin._formats import FP8_GROUP
 
-from ._graph import CONVERT, aten, before_float, has_width, operand, readers, results, source, value
+from ._graph import CONVERT, aten, before_float, before_reshapes, has_width, operand, readers, results, value
 
 _FP8 = torch.float8_e4m3fn
 _FP8_MAX = 448.0
@@ -33,7 +33,7 @@ class QuantSite:
     @property
     def format(self) -> tuple[str, str, Node | None]:
         """Equal for two sites that give the same results from the same input."""
-        return self.kind, self.layout, source(self.given_scale)
+        return self.kind, self.layout, before_reshapes(self.given_scale)
 
 
 def find_quants(graph: Graph) -> dict[Node, list[QuantSite]]:
@@ -42,7 +42,7 @@ def find_quants(graph: Graph) -> dict[Node, list[QuantSite]]:
     for node in graph.nodes:
         site = _compiled_op(node) if node.target is auto_functionalized else _traced(node)
         if site is not None and (site.given_scale is None or _is_one_float(site.given_scale)):
-            found[source(site.input)].append(site)
+            found[before_reshapes(site.input)].append(site)
     return found
 
 

@@ -125,14 +125,14 @@ def _moe_norm(
     router_logits: Tensor,
     input_ids: Tensor | None,
     layer_name: LayerNameType,
-    **sink: Any,
+    **epilogue: Any,
 ) -> _Outputs:
-    source = _run_experts(hidden_states, router_logits, input_ids, layer_name)
-    return torch.ops.tpfuse._unordered_moe_finalize_norm.default(**source, **sink)  # type: ignore[no-any-return]
+    prologue = _run_experts(hidden_states, router_logits, input_ids, layer_name)
+    return torch.ops.tpfuse._unordered_moe_finalize_norm.default(**prologue, **epilogue)  # type: ignore[no-any-return]
 
 
-def _moe_norm_fake(hidden_states: Tensor, *_: Any, **sink: Any) -> _Outputs:
-    return torch.ops.tpfuse._unordered_all_reduce_norm.default(hidden_states, **sink)  # type: ignore[no-any-return]
+def _moe_norm_fake(hidden_states: Tensor, *_: Any, **epilogue: Any) -> _Outputs:
+    return torch.ops.tpfuse._unordered_all_reduce_norm.default(hidden_states, **epilogue)  # type: ignore[no-any-return]
 
 
 _library = torch.library.Library("tpfuse", "FRAGMENT")

@@ -91,7 +91,7 @@ class NormFusionPass(InductorPass):  # type: ignore[misc]
             known = known_at(collective, node)
             return known and _reshaped(known, shape)
 
-        sink = {
+        epilogue = {
             "residual": shaped(site.residual, -1, width),
             "weight": shaped(site.weight, width),
             "eps": site.eps,
@@ -105,8 +105,8 @@ class NormFusionPass(InductorPass):  # type: ignore[misc]
         }
         if collective.target is torch.ops.vllm.all_reduce.default:
             x = shaped(collective.args[0], -1, width)
-            return _call(graph, torch.ops.tpfuse._unordered_all_reduce_norm.default, x, **sink)
-        return _call(graph, torch.ops.tpfuse.vllm_moe_norm.default, *collective.args, **sink)
+            return _call(graph, torch.ops.tpfuse._unordered_all_reduce_norm.default, x, **epilogue)
+        return _call(graph, torch.ops.tpfuse.vllm_moe_norm.default, *collective.args, **epilogue)
 
 
 def _fits(quant: QuantSite, collective: Node) -> bool:

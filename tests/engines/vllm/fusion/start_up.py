@@ -18,8 +18,8 @@ from vllm.models.common.ops.fused_allreduce_rms_norm import fused_allreduce_rms_
 
 from engine_plugin import Communicator, Config
 from engine_plugin.engines.vllm import _fusion
+from engine_plugin.engines.vllm._patch_points import check_workers
 from engine_plugin.engines.vllm._report import CallRecorder
-from engine_plugin.engines.vllm._seams import check_workers
 from engine_plugin.engines.vllm._state import KEY, options_of, tp_communicator
 from tests.engines.vllm.fusion.graphs import compiled, inputs, norm_layer
 

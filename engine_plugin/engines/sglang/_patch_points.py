@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine_plugin._version import __version__
-from engine_plugin.engines._hooks import members, missing_seams, refuse_or_warn
+from engine_plugin.engines._hooks import members, missing_patch_points, refuse_or_warn
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.sglang._state import logger
 
@@ -20,12 +20,12 @@ _UNSUPPORTED = {
 
 _LOAD_MODEL = "sglang.srt.model_executor.model_runner:ModelRunner.load_model(self)"
 
-LOADER_SEAMS = ("sglang.srt.plugins.hook_registry:HookRegistry.apply_hooks()",)
-START_SEAMS = (
+LOADER = ("sglang.srt.plugins.hook_registry:HookRegistry.apply_hooks()",)
+START = (
     "sglang.srt.distributed.bootstrap:init_parallel_runtime",
     *members("sglang.srt.server_args:ServerArgs.", "check_server_args(self)", *_UNSUPPORTED),
 )
-SCHEDULER_SEAMS = members(
+SCHEDULER = members(
     f"{SCHEDULER_MODULE}:Scheduler.",
     "_emits_output_at_grammar_barrier(self)",
     "get_init_info(self)",
@@ -34,10 +34,10 @@ SCHEDULER_SEAMS = members(
     "run_batch(self, batch, *args)",
     "run_event_loop(self)",
 )
-SEAMS = (
-    *LOADER_SEAMS,
-    *START_SEAMS,
-    *SCHEDULER_SEAMS,
+PATCH_POINTS = (
+    *LOADER,
+    *START,
+    *SCHEDULER,
     *members(
         "sglang.srt.server_args:ServerArgs.",
         "enable_deterministic_inference",
@@ -74,7 +74,7 @@ SEAMS = (
     "sglang.srt.managers.scheduler_components.internal_state:"
     "SchedulerInternalStateController.get_internal_state(self, recv_req)",
 )
-FUSION_SEAMS = (
+FUSION = (
     *members(
         f"{_BOUNDARY}.construction:",
         "attn_input_fusions(plan, *args)",
@@ -123,7 +123,7 @@ FUSION_SEAMS = (
     _LOAD_MODEL,
 )
 # Without one of these there is no report of what is fused, and all else works.
-COUNTING_SEAMS = (
+COUNTING = (
     f"{_BOUNDARY}.construction:StagePlan.variant_for(self, forward_batch, ...)",
     f"{_BOUNDARY}.contracts:BatchVariant.ORDINARY",
     f"{_BOUNDARY}.layout:_sum_group(group, ...)",
@@ -146,14 +146,14 @@ COUNTING_SEAMS = (
 )
 
 
-def check_seams(*, fusion: bool = True) -> list[str]:
+def check_patch_points(*, fusion: bool = True) -> list[str]:
     """One line for each name that SGLang lacks or has changed. This imports SGLang, but starts no engine."""
     # If that module cannot be imported, one line gives the cause.
-    failed_import = missing_seams([f"{SCHEDULER_MODULE}:Scheduler"])
-    return failed_import or missing_seams((*SEAMS, *(FUSION_SEAMS if fusion else ())))
+    failed_import = missing_patch_points([f"{SCHEDULER_MODULE}:Scheduler"])
+    return failed_import or missing_patch_points((*PATCH_POINTS, *(FUSION if fusion else ())))
 
 
-def give_way(options: EngineOptions, problems: list[str]) -> None:
+def refuse_or_disable(options: EngineOptions, problems: list[str]) -> None:
     import sglang
 
     message = f"tpfuse {__version__} cannot hook SGLang {sglang.__version__}: {'; '.join(problems)}"
@@ -168,6 +168,6 @@ def unsupported_flags(arguments: Any) -> list[str]:
     ]
 
 
-def give_way_to_flags(options: EngineOptions, flags: list[str]) -> None:
+def refuse_or_disable_for_flags(options: EngineOptions, flags: list[str]) -> None:
     message = f"tpfuse cannot serve SGLang with {'; or with '.join(flags)}"
     refuse_or_warn(message, "Leave that out", options.on_incompatible, logger)

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from engine_plugin._version import __version__
-from engine_plugin.engines._hooks import members, missing_seams, refuse_or_warn
+from engine_plugin.engines._hooks import members, missing_patch_points, refuse_or_warn
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.vllm import _fusion
 from engine_plugin.engines.vllm._state import logger, store_options
@@ -14,18 +14,18 @@ TESTED_VERSIONS = ("0.35.0", "0.36.0")
 
 WORKER_MODULE = "vllm.v1.worker.worker_base"
 
-CONFIG_SEAMS = ("vllm.config:VllmConfig.__post_init__",)
-WORKER_SEAMS = members(f"{WORKER_MODULE}:WorkerWrapperBase.", "init_device", "initialize_from_config")
-_GROUP_SEAMS = members(
+CONFIG = ("vllm.config:VllmConfig.__post_init__",)
+WORKER = members(f"{WORKER_MODULE}:WorkerWrapperBase.", "init_device", "initialize_from_config")
+_GROUP = members(
     "vllm.distributed.parallel_state:",
     "get_pp_group(...)",
     "get_tp_group(...)",
     "model_parallel_is_initialized(...)",
 )
-SEAMS = (
-    *CONFIG_SEAMS,
-    *WORKER_SEAMS,
-    *_GROUP_SEAMS,
+PATCH_POINTS = (
+    *CONFIG,
+    *WORKER,
+    *_GROUP,
     *members(
         "vllm.v1.worker.gpu_worker:Worker.",
         "compile_or_warm_up_model(self)",
@@ -80,15 +80,17 @@ SEAMS = (
 )
 
 
-def check_seams(*, fusion: bool = True) -> list[str]:
+def check_patch_points(*, fusion: bool = True) -> list[str]:
     """One line for each name that the installed vLLM lacks or has changed. It starts no engine."""
-    return missing_seams(["vllm"]) or missing_seams((*SEAMS, *(_fusion.SEAMS if fusion else ())))
+    return missing_patch_points(["vllm"]) or missing_patch_points(
+        (*PATCH_POINTS, *(_fusion.PATCH_POINTS if fusion else ()))
+    )
 
 
 def check_workers(vllm_config: Any, options: EngineOptions) -> list[str]:
     """Collective. What keeps any worker of this engine from being hooked. Hosts' installations may differ."""
     problems = _check_this_worker(vllm_config, options)
-    if missing_seams(_GROUP_SEAMS):
+    if missing_patch_points(_GROUP):
         return problems
     import torch.distributed as dist
     from vllm.distributed import parallel_state
@@ -106,7 +108,7 @@ def check_workers(vllm_config: Any, options: EngineOptions) -> list[str]:
 def _check_this_worker(vllm_config: Any, options: EngineOptions) -> list[str]:
     from vllm.platforms import current_platform
 
-    problems = check_seams(fusion=options.fuse_norm or options.fuse_moe)
+    problems = check_patch_points(fusion=options.fuse_norm or options.fuse_moe)
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
         problems.append(f"its platform is {current_platform.device_name}, and tpfuse needs CUDA")
     if problems or not options.fuse_norm:
@@ -119,11 +121,11 @@ def _check_this_worker(vllm_config: Any, options: EngineOptions) -> list[str]:
     model = vllm_config.model_config
     will_import = current_platform.is_cuda() and model is not None and "qwen3_5" in model.hf_config.model_type
     if will_import or _fusion.QUANT_HELPER_MODULE in sys.modules:
-        problems += missing_seams([_fusion.QUANT_HELPER_SEAM])
+        problems += missing_patch_points([_fusion.QUANT_HELPER_PATCH_POINT])
     return problems
 
 
-def give_way(vllm_config: Any, options: EngineOptions, problems: list[str]) -> None:
+def refuse_or_disable(vllm_config: Any, options: EngineOptions, problems: list[str]) -> None:
     """Stop start-up, or turn the plugin off if the user prefers that."""
     import vllm
 
