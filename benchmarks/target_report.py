@@ -14,7 +14,7 @@ from engine_plugin.cli._output import Report, plot_grid, print_table
 from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.ulysses._ulysses import PUSH
 
-# The GEMM comes last: of all that runs here, only it was not written for a share of a GPU.
+# The GEMM comes last: it is the only kernel here that assumes a whole GPU.
 SECTIONS = (
     "choice",
     "ranks",

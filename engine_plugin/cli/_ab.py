@@ -42,7 +42,7 @@ class _Session:
                     self._measured[arm] = child
 
     def close_measured(self) -> None:
-        """All at once, since each engine takes seconds. One that ends badly has spoilt no figure."""
+        """All at once, since each engine takes seconds. A failed shutdown does not affect the results."""
         for child in self._measured.values():
             _tell(child, "close")
         for arm, child in self._measured.items():

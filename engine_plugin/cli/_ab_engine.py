@@ -63,7 +63,7 @@ def require_gpu() -> None:
 
 
 def measure_arm(engine_type: type[Engine], experiment: Experiment, arm: Arm, parent: Connection) -> None:
-    """Start the engine, and send ("run" or "facts", value) pairs. After facts, wait for the parent's word."""
+    """Start the engine, and send ("run" or "facts", value) pairs. After facts, wait for the parent."""
     engine = engine_type(experiment, arm)
     parent.send(("facts", engine.describe()))
     parent.recv()

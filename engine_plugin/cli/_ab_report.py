@@ -77,7 +77,7 @@ def _machine(experiment: Experiment, facts: dict[str, Any]) -> str:
 
 
 def _label(arm: Arm, facts: dict[str, Any]) -> str:
-    """The arm's name, with whatever makes it less than that name promises."""
+    """The arm's name, with a note if it did not run as that name suggests."""
     if facts and arm == "nccl" and facts["backends"] != ["NCCL"]:
         return "nccl (not NCCL alone)"
     if facts and arm == "stock" and facts["flashinfer"] is False:

@@ -131,7 +131,7 @@ def _describe_worker(worker: Any) -> dict[str, Any]:
     ]
     if "NCCL" not in backends:
         backends.append(f"torch.distributed ({torch.distributed.get_backend(group.device_group)})")
-    # The compiler pass and some models reach FlashInfer past the communicator, but need its workspace.
+    # The compiler pass and some models call FlashInfer directly, but need its workspace.
     module = sys.modules.get("vllm.distributed.device_communicators.flashinfer_all_reduce")
     if getattr(module, "_fi_ar_workspace", None) is not None:
         fused = worker.vllm_config.compilation_config.pass_config.fuse_allreduce_rms

@@ -63,7 +63,7 @@ class AllToAllBench:
 
     def measure(self, shape: Shape, modes: Sequence[Mode], gemm: bool) -> list[Row]:
         rank, rows = self._rank, []
-        # On a GPU, gloo's time would flatter us.
+        # On a GPU, gloo is too slow to be a fair baseline.
         has_backend = rank.nccl is not None or not rank.on_gpu
         strategies = {PUSH: PUSH, PACKED: BACKEND} if has_backend else {PUSH: PUSH}
         for fp8 in (False, True):

@@ -47,7 +47,7 @@ class Shape(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        """What another order of summing may change, as a share of a result's norm."""
+        """The error that a different summation order may cause, relative to the result's norm."""
         return 4 * torch.finfo(DTYPES[self.dtype]).eps
 
 
@@ -66,7 +66,7 @@ class Case:
         self, shape: Shape, rank: int, ranks: int, device: torch.device, codec: str = "none"
     ) -> None:
         self.shape, self._device = shape, device
-        # Two codings, each wrong by at most its share of a block's peak, which for normal values is 3 sigma.
+        # Values are encoded twice. Each error is a fraction of a block's peak, about 3 sigma here.
         self._lossiness = 6 * CODECS[codec].error if codec in CODECS else 0.0
         self._quant = {
             "fp8": Quant.static_fp8(torch.full((1,), 0.02, device=device)),

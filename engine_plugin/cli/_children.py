@@ -98,7 +98,7 @@ def messages(children: Sequence[Child], silence_s: float) -> Iterator[Any]:
             for child in running:
                 child.print_stacks()
             raise Failure(f"no progress from {', '.join(child.name for child in running)} in {silence_s:g} s")
-        # The dead come first: what the others have to say is a consequence.
+        # Read dead children first, since the others' errors follow from theirs.
         for child in sorted(running, key=lambda child: child.sentinel not in ready):
             if child.connection in ready or child.sentinel in ready:
                 yield from child.receive()
@@ -129,7 +129,7 @@ def _run(
 
 
 def _summary(error: BaseException) -> str:
-    """With the first of its causes, which libraries tend to wrap in a vaguer error."""
+    """The error and its root cause, which libraries tend to wrap in a vaguer error."""
     root = error
     while root.__cause__ is not None:
         root = root.__cause__

@@ -1,4 +1,4 @@
-"""The checks of `tpfuse doctor` on the engines. A child imports each: that is slow, loud, and can crash."""
+"""The checks of `tpfuse doctor` on the engines. A child imports each: that is slow, noisy, and can crash."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ class Engine(NamedTuple):
             raise ValueError(f"{self.name} would not load the plugin: {plugin.detail}. {plugin.fix}")
 
     def fix_for_missing_packages(self, problem: str) -> str | None:
-        """If the text tells of imports that failed for want of another package."""
+        """The fix to suggest, if the text reports imports that failed because a package is missing."""
         absent = dict.fromkeys(re.findall(r"No module named '(\w+)", problem))
         if not (others := ", ".join(name for name in absent if name != self.package)):
             return None

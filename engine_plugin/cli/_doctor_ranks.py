@@ -1,4 +1,4 @@
-"""The checks of `tpfuse doctor` that start ranks. Attributes can lie, so each transport is really set up."""
+"""The checks of `tpfuse doctor` that start ranks. They set each transport up, as attributes can mislead."""
 
 import contextlib
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ _WRONG_DATA = (
     "On PCIe, ACS or an IOMMU can break peer writes: turn them off, and test with CUDA's simpleP2P sample. "
     "On NVLink, check `nvidia-smi nvlink -e` and the fabric manager."
 )
-# By a phrase in the reason for a refusal.
+# Keyed by a phrase in the reason for a refusal.
 _FIXES = {
     "free memory": "Lower `workspace_bytes`, or free memory on the GPU.",
     "compiling the kernels": "Install an NVRTC that knows this GPU, and is no newer than the driver's CUDA.",

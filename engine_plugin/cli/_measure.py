@@ -41,7 +41,7 @@ class Checked(Protocol):
 
 
 def arms_of(rank: Rank, comm: Communicator, forced: Sequence[str] | None = None) -> list[str]:
-    """On a GPU the backend is an arm only when it is NCCL: gloo's time would flatter us."""
+    """On a GPU the backend is an arm only when it is NCCL: gloo is too slow to be a fair baseline."""
     ours = [name for name in comm.strategies if name != BACKEND and (forced is None or name in forced)]
     return [*([BACKEND] if rank.nccl or not rank.on_gpu else []), DEFAULT, *ours]
 
@@ -63,7 +63,7 @@ def measure(
 def measure_calls(
     rank: Rank, comm: Communicator, case: Checked, arms: Mapping[str, Call], modes: Sequence[Mode], gemm: bool
 ) -> list[Row]:
-    """Collective. A row's `us` is the median run's time a call, on the slowest rank; None in the emulator."""
+    """Collective. A row's `us` is the median run's time per call, on the slowest rank; None if emulated."""
     shape = case.shape
     between = _gemm(case) if gemm else lambda: ()
     facts = {**shape._asdict(), "bytes": shape.bytes, "ranks": rank.size}
@@ -101,7 +101,7 @@ def measure_calls(
 def _call_of(rank: Rank, comm: Communicator, case: Case, arm: str) -> Call:
     nccl, x = rank.nccl, case.inputs["x"]
     if arm == BACKEND and nccl is not None and case.shape.op == "plain":
-        return lambda: (nccl.all_reduce(x),)  # With none of our dispatch in NCCL's time.
+        return lambda: (nccl.all_reduce(x),)  # Keeps our dispatch out of NCCL's time.
     return functools.partial(case.call, comm, None if arm == DEFAULT else arm)
 
 

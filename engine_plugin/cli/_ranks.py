@@ -76,7 +76,7 @@ def plan_launch(ranks: int | None, config: Config, nccl_library: Path | None, ti
 
 
 class Rank:
-    """One rank's device, stream and peers. `report(kind, value)` passes rank 0's news to the command."""
+    """One rank's device, stream and peers. `report(kind, value)` passes rank 0's results to the parent."""
 
     def __init__(self, launch: Launch, local_rank: int, local_size: int, send: Callable[[Any], None]) -> None:
         self.index, self.size = dist.get_rank(), dist.get_world_size()
@@ -152,7 +152,7 @@ def run_ranks(launch: Launch, job: Callable[[Rank], None], on_report: Callable[[
         _run_job(job, Rank(launch, local_rank, local_size, lambda message: on_report(*message)))
         dist.destroy_process_group()
         return
-    # Then torch is imported once for all the ranks. No more than that, since CUDA does not survive a fork.
+    # Imports torch once for all ranks. Nothing else is preloaded, since CUDA does not survive a fork.
     multiprocessing.set_forkserver_preload(["torch"])
     with contextlib.ExitStack() as stack:
         if launch.shared_gpu:

@@ -16,7 +16,7 @@ SHARDED_OPS = ("gather", "scatter")
 
 
 class ShardedCase:
-    """Like a `Case`, it swaps two sets of data at a fixed address. The shards are equal runs of the whole."""
+    """Like a `Case`, it swaps two sets of data at a fixed address. The shards are its equal slices."""
 
     def __init__(self, shape: Shape, rank: Rank) -> None:
         self.shape = shape
@@ -55,7 +55,7 @@ def measure_sharded(
 
     def call(arm: str) -> Outputs:
         if arm == BACKEND and rank.nccl is not None:
-            return (getattr(rank.nccl, method)(case.x, 0),)  # With none of our dispatch in NCCL's time.
+            return (getattr(rank.nccl, method)(case.x, 0),)  # Keeps our dispatch out of NCCL's time.
         return (getattr(comm, method)(case.x, strategy=None if arm == DEFAULT else arm),)
 
     calls = {arm: functools.partial(call, arm) for arm in arms if arm in (BACKEND, DEFAULT, SHARD_STRATEGY)}

@@ -16,7 +16,7 @@ from engine_plugin.memory._cuda_driver import check
 MPS_CONTROL = "nvidia-cuda-mps-control"
 SM_GRANULARITY = 8
 
-# Waits for its input to end, which no way of dying can prevent, SIGKILL included.
+# Waits for its standard input to close, which happens however the parent dies, even by SIGKILL.
 _JANITOR = f'read -r _; echo "quit -t 5" | timeout 20 {MPS_CONTROL}; rm -rf "$0"'
 
 

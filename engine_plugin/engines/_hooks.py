@@ -1,4 +1,4 @@
-"""How an adapter enters an engine, and how it finds out that it no longer can."""
+"""Patches an engine's functions, and checks that each patch point exists with the right parameters."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
 
 
 def members(owner: str, *names: str) -> tuple[str, ...]:
-    """Patch points that start alike."""
+    """The patch points that share a prefix."""
     return tuple(owner + name for name in names)
 
 

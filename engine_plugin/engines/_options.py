@@ -33,7 +33,7 @@ class EngineOptions(Config):
 
 
 def parse_options(value: Any) -> EngineOptions | None:
-    """Read a switch, an object of options, its JSON, or the path of a file that holds one. None is off."""
+    """Read a boolean, an object of options, its JSON, or the path of a file that holds one. None is off."""
     if value is None:
         return None
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")) and not os.path.exists(value):
@@ -52,7 +52,7 @@ def parse_options(value: Any) -> EngineOptions | None:
 
 
 def options_in_variable(name: str) -> EngineOptions | None:
-    """Read an environment variable that holds a switch, a JSON object or a path. Unset or empty is off."""
+    """Read an environment variable that holds a boolean, a JSON object or a path. Unset or empty is off."""
     text = os.environ.get(name, "").strip()
     try:
         return parse_options(text or None)

@@ -1,4 +1,4 @@
-"""Proves that an engine's allreduce is ours."""
+"""Checks that an engine's allreduce reaches our communicator."""
 
 from typing import Any
 

@@ -1,11 +1,12 @@
 """Keeps the tokens of a failed call from leaving the engine, and a slow start from counting as a failure.
 
-Only one worker returns a step's tokens, but any worker's garbage can spoil them:
-- Its own calls. It reads the failure flag once the step has ended on the device.
-- Its tensor-parallel peers'. A rank that gave up on this one in the last allreduce may still send its share
-  of the logits, through the backend. So one more tiny call follows, in which a failed rank stays silent.
-- Other pipeline stages'. They pass their results on without waiting for the device. So each tells the stage
-  that returns the tokens, from a thread, when its part of the step has ended well.
+Only one worker returns a step's tokens, but a failed call on any worker can corrupt them:
+- On that worker. It reads the failure flag once the step has ended on the device.
+- On a tensor-parallel peer. A rank that timed out in the last allreduce may still send its share of the
+  logits, through the backend. So each step ends with a heartbeat: a tiny allreduce, in which a failed rank
+  sends nothing and its peers time out.
+- In another pipeline stage. Stages pass their results on without waiting for the device. So a thread in each
+  tells the stage that returns the tokens whether its part of the step succeeded.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,7 @@ from engine_plugin.communicator import Communicator
 from engine_plugin.config import Config
 from engine_plugin.engines._watchdog import GRACE_S, POLL_S, Watchdog
 
-STATUS_TAG = 0x7F05E  # apart from the engine's own messages between stages
+STATUS_TAG = 0x7F05E  # distinct from the tags of the engine's own messages between stages
 WARM_UP_TIMEOUT_S = 1800.0  # one rank may compile for minutes while the others find their caches warm
 LONGEST_TIMEOUT_S = 1e6  # the most that `Config` allows
 
@@ -51,7 +52,7 @@ class Steps:
         communicators: Those whose ranks all take every step.
         stages: The engine's pipeline group.
         output_stage: The stage that returns tokens.
-        leads_stage: Whether this worker speaks for its stage.
+        leads_stage: Whether this worker reports the status of its stage.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Steps:
         output_stage: int,
         leads_stage: bool,
     ) -> None:
-        # The engine's own path would not notice that a peer has failed.
+        # A heartbeat must run in one of our kernels: the backend would not notice that a peer has failed.
         self._heartbeat_calls = [
             (each, each.strategies[0]) for each in communicators if each.strategies[0] != "backend"
         ]
@@ -96,7 +97,7 @@ class Steps:
         end = None
         if self._heartbeat_input.is_cuda:
             end = torch.cuda.Event(blocking=True)
-            # Left to find the device by itself, torch takes several times as long.
+            # Without the device's index, this call takes several times as long.
             end.record(torch.cuda.current_stream(self._heartbeat_input.get_device()))
         if self._status_thread is None:
             return Step(end)
@@ -142,13 +143,13 @@ def serving_timeout_s(config: Config, engine_limit_s: float | None) -> float:
         return config.timeout_s
     if engine_limit_s is None or not 0 < engine_limit_s < 2 * LONGEST_TIMEOUT_S:
         return LONGEST_TIMEOUT_S
-    # The engine counts from the step's start and a call from its own. Then our watchdog has to act.
+    # The engine's timer starts with the step, earlier than a call's, and our watchdog needs time to act.
     margin_s = max(engine_limit_s / 20, POLL_S + GRACE_S)
     return min(max(engine_limit_s - margin_s, engine_limit_s / 2), LONGEST_TIMEOUT_S)
 
 
 class Deadline:
-    """Long at first. What warm-up skipped is compiled in the first real steps, so those are spared too."""
+    """Keeps the timeout long through warm-up and the first `grace_steps` steps, which may still compile."""
 
     def __init__(self, communicators: Sequence[Communicator], timeout_s: float, grace_steps: int) -> None:
         self._communicators = communicators

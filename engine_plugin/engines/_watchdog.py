@@ -1,6 +1,6 @@
 """Ends a worker whose communicator has failed.
 
-Our kernels give up on a lost peer, but the engine's next NCCL call waits for that peer without limit, and the
+Our kernels time out on a lost peer, but the engine's next NCCL call waits for that peer forever, and the
 worker with it. So a thread looks at the failure flag, which is in host memory, and ends the process.
 """
 

@@ -9,7 +9,7 @@ __all__ = ["register"]
 
 def register() -> None:
     """The entry point, which SGLang calls in each of its processes."""
-    record_operators_switches()  # when off too: this process may start another engine, with the plugin on
+    record_operators_switches()  # even when off: this process may later start an engine with the plugin on
     if not os.environ.get("TPFUSE"):
         return
     try:
@@ -17,5 +17,5 @@ def register() -> None:
 
         _entry.install()
     except Exception as error:
-        # SGLang would log an Exception, and serve without us.
+        # SGLang would only log an Exception, and then serve without the plugin.
         raise SystemExit(f"tpfuse cannot start: {error}") from error

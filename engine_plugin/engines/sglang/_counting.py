@@ -96,13 +96,13 @@ class _CallRecorder:
     def __init__(self, fuse_norm: bool) -> None:
         self.reasons: list[str | None] = []
         self._fuse_norm = fuse_norm
-        self._entering: tuple[Any, Any] | None = None  # a stage's plan and the batch, while its input is made
+        self._entering: tuple[Any, Any] | None = None  # the stage's plan and the batch, during `prepare`
 
     @contextmanager
     def hooked(self, communicators: Sequence[Communicator]) -> Iterator[None]:
         hooks: list[tuple[Any, str, Callable[..., Any]]] = [
             (StageBoundary, "prepare", self._prepare),
-            (GroupCoordinator, "all_reduce", self._stock_sum),  # our groups have their own attribute
+            (GroupCoordinator, "all_reduce", self._stock_sum),  # the groups that we serve override this
         ]
         for communicator in communicators:
             fused = functools.partial(self._fused_sum, communicator)
@@ -155,7 +155,7 @@ class _CallRecorder:
 
 
 def _has_pending_allreduce(batch: Any) -> bool:
-    """Whether the last stage left a sum over several ranks, on the same tokens, to the next."""
+    """Whether the previous stage left its output for the next stage to allreduce."""
     pending = batch.residual_stream and batch.residual_stream.pending
     owed = pending.owed if pending else None
     if isinstance(owed, DeclaredSum):

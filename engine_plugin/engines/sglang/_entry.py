@@ -1,6 +1,6 @@
-"""The hooks that every process of SGLang gets while the plugin is on. The rest waits for a scheduler.
+"""The hooks that every process of SGLang gets while the plugin is on. Schedulers get more later.
 
-They are not in SGLang's `HookRegistry`, which only logs a hook that it could not apply. They go on just after
+They are not in SGLang's `HookRegistry`, which only logs a hook that it could not apply. They are set after
 the registry's, so they wrap whatever other plugins put there, and an error stops start-up.
 """
 

@@ -1,4 +1,4 @@
-"""Puts a `Communicator` behind one of SGLang's groups, above the stock objects, which stay as they are."""
+"""Routes the calls of one of SGLang's groups to a `Communicator`. SGLang's communicators are unchanged."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ _PATHS = ("ca_comm", "pcie_ipc_comm", "pymscclpp_comm", "torch_symm_mem_comm", "
 
 
 class StockBackend(Backend):
-    """SGLang's own allreduce. Make this before hooking the group, whose present `graph_capture` it keeps."""
+    """SGLang's own allreduce. Create this before patching the group: it saves `graph_capture`."""
 
     def __init__(self, group: Any) -> None:
         super().__init__(group.device_group)

@@ -1,4 +1,4 @@
-"""Makes MoE layers hand their experts' rows to the next layer, whose allreduce then adds them up too.
+"""Defers an MoE layer's finalize, the sum of its experts' rows, to the next layer's fused allreduce.
 
 A layer is chosen once, when the model is loaded. So every rank, and every batch, takes the same path.
 """
@@ -38,21 +38,21 @@ def install(deterministic: bool) -> None:
 
     def load_model(original: Callable[[Any], Any], runner: Any) -> Any:
         outcome = original(runner)
-        hand_over_rows(runner.model, triton, deterministic)
+        defer_finalize(runner.model, triton, deterministic)
         return outcome
 
     around(ModelRunner, "load_model", load_model)
 
 
-def hand_over_rows(model: torch.nn.Module, triton: "_TritonRunners", deterministic: bool) -> None:
+def defer_finalize(model: torch.nn.Module, triton: "_TritonRunners", deterministic: bool) -> None:
     chosen = 0
     for layer in model.modules():
         block = _block_of(layer)
-        if block is None or not _can_hand_over(layer.ffn_boundary):
+        if block is None or not _can_defer(layer.ffn_boundary):
             continue
         if _runs_triton(block.experts):
             triton.adopt(block.experts)
-        # DeepSeek's block hands these over only in graphs, which would make its bits depend on the batch.
+        # DeepSeek's block defers these only in graphs, which would make its bits depend on the batch.
         elif deterministic or not _defers_by_itself(block):
             continue
         _allow_handoff(layer.ffn_boundary)
@@ -67,7 +67,7 @@ def _block_of(layer: Any) -> Any:
     return block if type(block).__name__ == name else None
 
 
-def _can_hand_over(boundary: Any) -> bool:
+def _can_defer(boundary: Any) -> bool:
     """Whether SGLang would leave this stage's whole sum to the next, on the same rows, in any batch."""
     plan = boundary.plan
     if plan.fusions is not None or plan.terminal or set(plan.paths) != {BatchVariant.ORDINARY}:
@@ -98,7 +98,7 @@ def _defers_by_itself(block: Any) -> bool:
 
 
 class _AlwaysDefer:
-    """A fusion provider for a stage that is already built, of which only the exit's questions are left."""
+    """A fusion provider for a stage that is already built, so SGLang consults it only at the stage's exit."""
 
     def can_defer_finalize(self, plan: Any, batch: Any) -> bool:
         return True
@@ -109,7 +109,7 @@ class _AlwaysDefer:
 
 def _allow_handoff(boundary: Any) -> None:
     boundary.plan.fusions = _AlwaysDefer()
-    # What `finish` does, less its refusal of a stage with a provider.
+    # The same as `finish`, except that `finish` refuses a stage with a provider.
     boundary.finish = lambda output, batch, **context: boundary.exit(batch, **context).finish(output)
 
 

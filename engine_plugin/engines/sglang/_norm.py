@@ -4,7 +4,7 @@ A boundary tries its candidates in order, and each may decline with None. Ours f
 fusion provider, and come before FlashInfer's. They are not a provider themselves: a stage has room for one,
 and most models end a stage in a way that SGLang forbids once it has one.
 
-What makes a candidate decline is the same on every rank, and never the number of tokens.
+A candidate declines only for reasons that all ranks share, and never because of the number of tokens.
 """
 
 import functools
@@ -61,7 +61,7 @@ def _complete_attention(plan: Any, group: Any, partial: Tensor, residual: Tensor
 
 
 def _complete_ffn(plan: Any, owed: Any, residual: Tensor, batch: Any, addition: Tensor | None) -> Fused:
-    # In the other variants a stage also moves its rows, which a candidate that answers would skip.
+    # In the other variants a stage also moves rows between ranks, which a fused call would skip.
     if plan.variant_for(batch) is not BatchVariant.ORDINARY:
         return None
     if isinstance(owed, UnreducedOutput):
@@ -103,7 +103,7 @@ def _fuse(
 
 
 def plain_norm(module: Any) -> _Norm | None:
-    """None for a subclass, or for a setting, that computes something else than our kernel."""
+    """None for a subclass, or for a setting, that computes something other than our kernel."""
     if type(module) is GemmaRMSNorm:
         return _Norm(module.weight.data, module.variance_epsilon, 1.0)
     if type(module) is not RMSNorm or not module.has_weight:

@@ -1,11 +1,11 @@
-"""Tells the operator's NCCL_NVLS_ENABLE from the "0" that SGLang puts there as it starts."""
+"""Distinguishes an NCCL_NVLS_ENABLE that the operator set from the "0" that SGLang sets at start-up."""
 
 import os
 from pathlib import Path
 
 from engine_plugin._operator import NVLS, record_switches
 
-_MARK = "SGLANG_RUN_ID"  # the function that sets that default sets this too
+_MARK = "SGLANG_RUN_ID"  # SGLang sets this together with that default
 
 
 def record_operators_switches() -> None:

@@ -14,10 +14,10 @@ from engine_plugin.engines.sglang._state import communicator_of
 
 
 class ExpertRows(DeferredFinalize, frozen=True):  # type: ignore[misc,call-arg]
-    """Stands for the sum on its way from the runner to the next layer, which is SGLang's own kind of handoff.
+    """Takes the place of the summed output between the runner and the next layer, as SGLang's handoffs do.
 
-    It answers the few things that the MoE blocks do to a sum on that way. It is not a tensor, so anything
-    else raises, where a buffer that nobody had written would give wrong tokens.
+    It supports the few operations that the MoE blocks apply to that output. It is not a tensor, so any other
+    operation raises. An unwritten tensor would silently give wrong tokens.
     """
 
     group: Any
@@ -36,7 +36,7 @@ class ExpertRows(DeferredFinalize, frozen=True):  # type: ignore[misc,call-arg]
         return self.rows.dtype
 
     def complete(self) -> Tensor:
-        """For a reader that is no fused norm. It gives the bits of the sum that the norm would have seen."""
+        """For any consumer but a fused norm. The sum has the same bits as in the fused kernel."""
         communicator = communicator_of(self.group)
         assert communicator is not None
         return communicator.moe_finalize(

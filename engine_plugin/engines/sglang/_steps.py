@@ -15,7 +15,7 @@ from engine_plugin.engines._steps import Deadline, Step, Steps
 
 
 class StepGuard:
-    """Its hooks are on the scheduler itself, so they hold for a subclass and for every event loop."""
+    """Patches the scheduler object, not its class, so it covers a subclass and for every event loop."""
 
     def __init__(
         self, scheduler: Any, steps: Steps, deadline: Deadline, stats: Callable[[], dict[str, dict[str, Any]]]

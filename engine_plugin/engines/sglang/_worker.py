@@ -30,7 +30,7 @@ def fitted_options(options: EngineOptions) -> EngineOptions:
     settings, changes = get_exec(), {}
     if settings.deterministic.enable_deterministic_inference:
         changes["deterministic"] = True
-    # That mode promises a trainer's bits, and so its order of operations in the norm.
+    # That mode must match the trainer bit for bit, so the norm keeps the trainer's order of operations.
     if settings.deterministic.rl_on_policy_target is not None:
         changes |= {"fuse_norm": False, "fuse_moe": False}
     # A compiled, overlapped or looped model cannot carry unsummed rows from one layer to the next.
@@ -53,7 +53,7 @@ class Worker:
         parallel, options = get_parallel(), fitted_options(options)
         self.is_serving = False
         self._cleanups = contextlib.ExitStack()
-        # The attention and MoE groups are the tensor-parallel group itself wherever they are as wide.
+        # The attention and MoE groups are the tensor-parallel group itself when they have its size.
         self._communicators: dict[Any, Communicator] = {
             group: hook_group(group, options.communicator_config(), self._cleanups)
             for group in dict.fromkeys([parallel.tp_group, parallel.attn_tp_group])
@@ -127,7 +127,7 @@ class Worker:
 
 
 def _fusion_counter(communicators: list[Communicator], options: EngineOptions) -> "FusionCounter | None":
-    """An SGLang that we can serve is not refused for the sake of a report."""
+    """None if a patch point that only the report needs is missing. That does not stop start-up."""
     if problems := missing_patch_points(COUNTING):
         logger.warning("tpfuse cannot count the fused allreduces: %s", "; ".join(problems))
         return None

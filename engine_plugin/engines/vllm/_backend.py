@@ -18,7 +18,7 @@ _SWITCHES = ("NCCL_", "VLLM_ALLREDUCE_", "VLLM_FLASHINFER_ALLREDUCE_", "VLLM_NCC
 
 
 class StockBackend(Backend):
-    """Make this before hooking the group's device communicator, whose present methods it keeps."""
+    """Create this before patching the group's device communicator: it saves the original methods."""
 
     def __init__(self, group: Any, vllm_config: Any) -> None:
         super().__init__(group.device_group)

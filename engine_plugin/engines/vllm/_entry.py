@@ -68,7 +68,7 @@ def _export_metrics() -> None:
     collector = WorkerCollector(shared_folder())
     REGISTRY.register(collector)
     if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-        # With several API servers, each makes a registry of its own around one of these.
+        # With several API servers, each wraps one of these in a registry of its own.
         around(
             multiprocess.MultiProcessCollector,
             "collect",

@@ -1,4 +1,4 @@
-"""Puts a `Communicator` behind vLLM's tensor-parallel group: its calls, graph capture, sleep and end."""
+"""Routes vLLM's tensor-parallel group to a `Communicator`: its calls, graph capture, sleep and teardown."""
 
 import contextlib
 import threading
@@ -50,7 +50,7 @@ class HookedGroup:
 
     @contextlib.contextmanager
     def quiet(self) -> Iterator[bool]:
-        """Holds off capture, suspend and close. Yields whether another thread may touch the device."""
+        """Blocks capture, suspend and close. Yields whether another thread may touch the device."""
         with self._exclusive:
             yield self._has_workspace
 
@@ -64,7 +64,7 @@ class HookedGroup:
             self._keep_graphs = True
 
     def release_graphs(self) -> None:
-        """Collective. Unmap the peers' graph inputs; graphs that still exist go on by staging."""
+        """Collective. Unmap the peers' graph inputs; the remaining graphs then stage their inputs."""
         while self._graphs:
             self._graphs.pop().release()
 

@@ -88,7 +88,7 @@ def check_patch_points(*, fusion: bool = True) -> list[str]:
 
 
 def check_workers(vllm_config: Any, options: EngineOptions) -> list[str]:
-    """Collective. What keeps any worker of this engine from being hooked. Hosts' installations may differ."""
+    """Collective. The problems that any worker of this engine has, since hosts' installations may differ."""
     problems = _check_this_worker(vllm_config, options)
     if missing_patch_points(_GROUP):
         return problems

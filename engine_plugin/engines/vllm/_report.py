@@ -56,7 +56,7 @@ class CallRecorder:
         self._hooks.close()
 
     def report(self, vllm_config: Any, options: EngineOptions, model: Any) -> FusionReport:
-        # A drafter's pass has fewer calls, and so has one that replays graphs. Of the whole passes, the
+        # A drafter's pass has fewer calls, and so has one that replays graphs. Of the full passes, the
         # smallest batch is the most like decode.
         calls = max(
             reversed(self._passes),

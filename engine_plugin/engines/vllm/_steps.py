@@ -56,7 +56,7 @@ class StepGuard:
 
 
 class _CheckedOutput(AsyncModelRunnerOutput):  # type: ignore[misc]
-    # Not a hook on the output itself: that would be a cycle, and keep a step's tensors until a collection.
+    # Patching the output itself would make a reference cycle, which keeps a step's tensors alive until GC.
     def __init__(self, output: Any, checked: Callable[[Callable[[], Any]], Any]) -> None:
         self._output = output
         self._checked = checked

@@ -17,7 +17,7 @@ from engine_plugin.engines.vllm._report import CallRecorder
 from engine_plugin.engines.vllm._state import REPORT_KEY, logger, store_options, tp_stats
 from engine_plugin.engines.vllm._steps import StepGuard
 
-# The first two decide the compiled graphs. vLLM keeps its memory plan under the same key, so the rest stay.
+# The first two change the compiled graphs. The rest matter to the memory plan, which vLLM caches with them.
 _IN_CACHE_KEY = ("fuse_norm", "fuse_moe", "workspace_bytes", "transport")
 
 
@@ -88,7 +88,7 @@ class _HookedWorker:
         self._guard.steps.heartbeat()
         self._group.communicator.check()
         self._serving = True
-        # Where vLLM skips its warm-up, the first step takes that place.
+        # Where vLLM skips its warm-up, the first step serves as one.
         if self._recorder is not None and self._recorder.has_seen_a_pass:
             self._report_fusion(self._recorder)
         if self._publisher is None:

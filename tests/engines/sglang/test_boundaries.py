@@ -82,7 +82,7 @@ class Stack:
 
 
 class Deferring:
-    """A provider that only lets an MoE layer hand over its rows."""
+    """A provider that only lets an MoE layer defer its finalize."""
 
     def can_defer_finalize(self, plan, batch):
         return True

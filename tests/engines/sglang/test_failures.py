@@ -78,7 +78,7 @@ def test_no_token_of_a_failed_call_leaves_the_engine(launcher, llama, tmp_path, 
 @harness.cpu_only
 def test_a_rank_that_never_comes_ends_the_engine(launcher, llama, tmp_path):
     """Its peer gives up on it, and then waits for it again in SGLang's own gather of the logits."""
-    (tmp_path / "late").write_text(f"1 {TIMEOUT_S + 2}")  # in the first step, which must be forgiven
+    (tmp_path / "late").write_text(f"1 {TIMEOUT_S + 2}")  # in the first step, which has the long timeout
     fail(launcher, llama, tmp_path, 0, 10 * harness.DEADLINE_S)
     assert "stopping this worker" in harness.read_log(tmp_path)
 

@@ -72,7 +72,7 @@ class Model:
 class Run:
     tokens: list[list[int]]
     log: str
-    stats_at_start: list[dict | None]  # a worker each; None where the plugin is off
+    stats_at_start: list[dict | None]  # one per worker; None where the plugin is off
     stats: list[dict | None]
     extra: object  # what `then` returned
 

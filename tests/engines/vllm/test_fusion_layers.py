@@ -1,4 +1,4 @@
-"""The pass, the helpers and the MoE hand-over, on the layers of vLLM in two CPU ranks."""
+"""The pass, the helpers and the deferred MoE finalize, on the layers of vLLM in two CPU ranks."""
 
 import json
 import subprocess

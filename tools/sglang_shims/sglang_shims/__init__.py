@@ -23,7 +23,7 @@ ARGUMENTS: dict[Machine, dict[str, Any]] = {
         "sampling_backend": "pytorch",
         "moe_runner_backend": "triton",
         "disable_custom_all_reduce": True,  # its grids assume a whole GPU
-        "enforce_disable_flashinfer_allreduce_fusion": True,  # its workspace needs a GPU a rank
+        "enforce_disable_flashinfer_allreduce_fusion": True,  # its workspace needs one GPU per rank
     },
 }
 

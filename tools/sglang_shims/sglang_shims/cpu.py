@@ -35,7 +35,7 @@ def apply() -> None:
     minimax_m2.rms_sumsq_serial = lambda q, k: torch.stack([q.square().sum(1), k.square().sum(1)])
     minimax_m2.rms_apply_serial = _normalize_across_ranks
     _use_triton_runner()
-    torch.compiler.set_stance("force_eager")  # SGLang compiles small helpers, at seconds a process
+    torch.compiler.set_stance("force_eager")  # SGLang compiles small helpers, which takes seconds per process
     _share_imports()
 
 

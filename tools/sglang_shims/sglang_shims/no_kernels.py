@@ -30,9 +30,9 @@ def apply() -> None:
     small_field_copy.small_field_copy_available = _no
     mla_buffer.is_arch_support_pdl = _no  # selects its Triton kernel
     triton_backend.is_arch_support_pdl = _no
-    sgl_kernel.weak_ref_tensor = torch.Tensor.detach  # a strong one only costs the graphs some memory
+    sgl_kernel.weak_ref_tensor = torch.Tensor.detach  # a strong reference only costs the graphs some memory
     _use_triton_runner()
-    torch.compiler.set_stance("force_eager")  # SGLang compiles small helpers, at seconds a process
+    torch.compiler.set_stance("force_eager")  # SGLang compiles small helpers, which takes seconds per process
 
 
 def _no(*_: Any, **__: Any) -> bool:

@@ -16,7 +16,7 @@ from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 
 def apply() -> None:
     engine.compute_local_gpu_id = data_parallel_controller.local_worker_gpu_id = lambda *_, **__: 0
-    MultimemAllGatherer._create_state = lambda *_, **__: None  # multicast needs a GPU a rank
+    MultimemAllGatherer._create_state = lambda *_, **__: None  # multicast needs one GPU per rank
     _do_without_torchs_nccl()
     if torch.__version__ < "2.13":
         _break_graphs_at_structs()

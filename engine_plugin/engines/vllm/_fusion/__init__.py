@@ -1,4 +1,4 @@
-"""Makes vLLM use the fused operations: a compiler pass, the MoE hand-over and the eager helpers."""
+"""Makes vLLM use the fused operations: a compiler pass, the deferred MoE finalize and the eager helpers."""
 
 from typing import Any
 
@@ -75,7 +75,7 @@ QUANT_HELPER_PATCH_POINT = f"{QUANT_HELPER}(hidden_states, residual, weight, eps
 
 
 def why_fusion_is_off(vllm_config: Any) -> str | None:
-    """The setting, if any, that gives vLLM's allreduce op a second job, which a fused op would not do."""
+    """The setting, if any, under which vLLM's allreduce op does extra work that a fused op would skip."""
     if vllm_config.parallel_config.use_ubatching:
         return "micro-batching needs each allreduce on its own. Leave out --enable-dbo and --ubatch-size."
     if "vllm::all_reduce" in (vllm_config.compilation_config.splitting_ops or ()):

@@ -1,4 +1,4 @@
-"""Reading a post-grad graph, in which the same values go by many shapes."""
+"""Helpers that read a post-grad graph and see through its reshapes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +35,7 @@ def same_sizes(left: Any, right: Any) -> bool:
 
 
 def same_padding(left: Any, right: Any) -> bool:
-    """Like `same_sizes` for two strides, which may be one rounding up that is spelt in two ways."""
+    """Like `same_sizes` for two strides, which may be different expressions for the same padding."""
     if not (isinstance(left, torch.SymInt) and isinstance(right, torch.SymInt)):
         return same_sizes([left], [right])
     difference = left.node.expr - right.node.expr
@@ -84,7 +84,7 @@ def results(node: Node, index: int) -> list[Node]:
 
 
 def known_at(call: Node, node: Any) -> Node | None:
-    """The values of `node` as `call` can read them where it stands: collectives must keep their order."""
+    """`node`, or what it reshapes, if computed before `call`. A collective cannot be moved to wait for it."""
     while node is not None and not node < call:
         node = node.args[0] if node.target in _RESHAPES else None
     return node  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Stand-ins for the helpers through which models that skip torch.compile call FlashInfer."""
+"""Replacements for the helpers through which models that skip torch.compile call FlashInfer."""
 
 import functools
 from collections.abc import Callable

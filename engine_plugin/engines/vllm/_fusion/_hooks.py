@@ -1,4 +1,4 @@
-"""Where the fusions enter vLLM. Each hook is set once a process, and does nothing without a communicator."""
+"""The hooks of the fusions. Each is set once per process, and does nothing without a communicator."""
 
 import collections
 import functools
@@ -86,7 +86,7 @@ def _replace(name: str, wrap: Wrap) -> None:
 
 
 def _set_compile_ranges(original: Callable[..., None], vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-    """Each copy of the config, such as a drafter's, works the ranges out again."""
+    """Each copy of the config, such as a drafter's, recomputes the compile ranges."""
     original(vllm_config, *args, **kwargs)
     _drop_flashinfers_range(vllm_config)
 
@@ -117,7 +117,7 @@ def _with_our_pass(configure: Callable[[Any, Any], None]) -> Callable[[Any, Any]
         configure(manager, config)
         comm = _norm_communicator()
         if comm is not None and options_of(config) is not None:
-            # Ahead of vLLM's fusions, which would take the nodes. They still get all that ours leaves.
+            # Ahead of vLLM's fusions, which would match the same nodes. They still run on the rest.
             position = int(any(isinstance(first, NoOpEliminationPass) for first in manager.passes[:1]))
             manager.passes.insert(position, NormFusionPass(get_tp_group().unique_name, comm.name))
 
@@ -143,7 +143,7 @@ def adopt(model: torch.nn.Module) -> None:
     for runner in model.modules():
         if isinstance(runner, MoERunner):
             reason = why_not(runner, get_tp_group().world_size)
-            _moe.hand_over(runner, reason is None)
+            _moe.defer_finalize(runner, reason is None)
             verdicts[reason] += 1
     for reason, layers in verdicts.items():
         if reason is None:

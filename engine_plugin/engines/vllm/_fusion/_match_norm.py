@@ -45,7 +45,7 @@ def find_norm(collective: Node) -> NormSite | None:
     first = _norm_of(collective, collective)
     if first is None:
         return None
-    # Gemma 2 and its kin normalise the branch, add the residual, and normalise again.
+    # Models like Gemma 2 normalise the branch, add the residual, and normalise again.
     second = _add_then_norm(first.norm[0], collective)
     if (
         second is not None

@@ -1,4 +1,4 @@
-"""The MoE hand-over: one custom op runs the experts, takes their unweighted rows and calls our kernel.
+"""The deferred MoE finalize: one custom op runs the experts, then our kernel on their unweighted rows.
 
 The rows lie in a workspace that every MoE layer shares. They never leave the op, so no compiler can put
 another layer between the kernel that writes them and the kernel that reads them.
@@ -26,7 +26,7 @@ _Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 _receiving = ContextVar("tpfuse_receiving_rows", default=False)
 
 
-def hand_over(runner: MoERunner, enabled: bool) -> None:
+def defer_finalize(runner: MoERunner, enabled: bool) -> None:
     """Choose the path that `runner.forward` takes. Dynamo reads the choice as a constant."""
     runner.tpfuse_hands_over = enabled
 
@@ -78,14 +78,14 @@ def _run_experts(
     tokens = hidden_states.shape[0]
     shared_input = None if runner.shared_experts is None else hidden_states
     run = functools.partial(runner._forward_impl, hidden_states, router_logits, shared_input, input_ids)
-    handed: list[UnfinalizedMoEOutput] = []
+    deferred: list[UnfinalizedMoEOutput] = []
     # Above this many tokens the experts run in chunks, each of which overwrites the last one's rows.
     one_launch = runner.moe_config.defer_moe_finalize_max_num_tokens
     if 0 <= one_launch < tokens or why_not_experts(runner):
         result = run()
     else:
         experts = runner.routed_experts.quant_method.moe_kernel.fused_experts
-        experts.post_gemm2_hook = lambda unfinalized, _output: handed.append(unfinalized)
+        experts.post_gemm2_hook = lambda unfinalized, _output: deferred.append(unfinalized)
         token = _receiving.set(True)
         try:
             # When this returns, the stream has also waited for the shared expert's.
@@ -94,12 +94,12 @@ def _run_experts(
             _receiving.reset(token)
             experts.post_gemm2_hook = None
     shared, routed = result if isinstance(result, tuple) else (None, result)
-    if handed:
-        (unfinalized,) = handed
+    if deferred:
+        (unfinalized,) = deferred
         rows, weights = unfinalized.gemm2_permuted, unfinalized.expert_weights
         index = unfinalized.expanded_idx_to_permuted_idx
     else:
-        # The experts finalized after all, which leaves one row a token.
+        # The experts finalized after all, which leaves one row per token.
         rows, weights, index = routed, None, route_index(routed[:, :1], None)
     # Whatever the runner holds as a shared expert is a partial sum: vLLM too adds it before the allreduce.
     # A model adds a replicated one to this op's result.

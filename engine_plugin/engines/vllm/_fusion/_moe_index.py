@@ -1,7 +1,7 @@
 """The row index for experts that write route (t, k) to row `t * top_k + k`.
 
 vLLM builds it anew at every call, with one kernel, or five under expert parallelism. That would cost more
-launches than the hand-over saves. Here it takes none, or one.
+launches than the fusion saves. Here it takes none, or one.
 """
 
 import torch

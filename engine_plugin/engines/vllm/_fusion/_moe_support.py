@@ -1,4 +1,4 @@
-"""Which MoE layers may hand over their rows. A layer that we are not sure of keeps vLLM's own finalize."""
+"""Which MoE layers may defer their finalize. A layer that we are not sure of keeps vLLM's own finalize."""
 
 import inspect
 from typing import Any
@@ -17,7 +17,7 @@ _TRTLLM_EXPERTS = {
     _EXPERTS + "trtllm_nvfp4_moe.TrtLlmNvFp4ExpertsModular",
     _EXPERTS + "trtllm_nvfp4_moe.TrtLlmNvFp4ExpertsMonolithic",
 }
-# A subclass may replace these: they run before the hand-over, or around all of it.
+# A subclass may replace these: they run before our op, or around it.
 _SAFE_OVERRIDES = {"forward", "load_weights", "process_weights_after_loading", "extra_repr"}
 
 
@@ -85,7 +85,7 @@ def _name(instance: Any) -> str:
 
 
 def _overridden(runner: MoERunner) -> str | None:
-    """A method of `MoERunner` that this one replaces, and that the hand-over would skip or mislead."""
+    """A method of `MoERunner` that this one replaces, and that our op would skip or give wrong inputs."""
     for name, stock in vars(MoERunner).items():
         if name in _SAFE_OVERRIDES or name.startswith("__") or not hasattr(stock, "__get__"):
             continue

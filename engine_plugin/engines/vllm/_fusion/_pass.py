@@ -45,7 +45,7 @@ class NormFusionPass(InductorPass):  # type: ignore[misc]
             site = find_norm(node)
             if site is not None:
                 fused.append(self._fuse(node, site, [q for norm in site.norm for q in quants.get(norm, [])]))
-        # Only now is it plain which outputs anything still reads.
+        # Which outputs are unused is known only after every site is rewritten.
         graph.eliminate_dead_code()
         for call in fused:
             if call is not None and call.users:
@@ -131,7 +131,7 @@ def _fits(quant: QuantSite, collective: Node) -> bool:
 
 def _same_memory(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     if ours.dtype == theirs.dtype and same_sizes(ours.shape, theirs.shape):
-        # A dimension of one element has no stride to speak of.
+        # The stride of a dimension of size 1 does not matter.
         long = [dim for dim, size in enumerate(ours.shape) if not same_sizes([size], [1])]
         return all(same_padding(ours.stride(dim), theirs.stride(dim)) for dim in long)
     sizes = [[tensor.numel() * tensor.element_size()] for tensor in (ours, theirs)]
@@ -154,7 +154,7 @@ def _call(graph: Graph, target: Callable[..., Any], *args: Any, **kwargs: Any) -
 
 
 def _trace(node: Node) -> None:
-    """Record what tracing would have: the passes after ours and Inductor read it."""
+    """Add a call with the metadata that tracing would give it, which later passes and Inductor read."""
     args, kwargs = map_arg((node.args, node.kwargs), value)
     first: Any = args[0]
     with (first[0] if node.target is operator.getitem else first).fake_mode:

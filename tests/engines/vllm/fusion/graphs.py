@@ -35,7 +35,7 @@ FREE = ("getitem", "reshape", "view", "permute", "squeeze", "empty", "sym_size",
 
 
 class UsersPass(InductorPass):
-    """Stands where a user's own pass does, and notes what is left of the graph."""
+    """Runs as a user's own pass, and records what is left of the graph."""
 
     graphs = 0
 
@@ -57,7 +57,7 @@ class UsersPass(InductorPass):
 
 
 def _interpreted(module, inputs, **_):
-    """Inductor's passes without its code generation, which takes seconds a graph."""
+    """Inductor's passes without its code generation, which takes seconds per graph."""
     view_to_reshape(module)
     with V.set_fake_mode(detect_fake_mode(inputs)):
         post_grad_passes(module, is_inference=True)

@@ -99,7 +99,7 @@ def backend(config):
 
 
 def flashinfer(config):
-    """FlashInfer needs a GPU, so a function stands where vLLM finds its kernel."""
+    """FlashInfer needs a GPU, so a plain function replaces its kernel."""
     module = types.SimpleNamespace(allreduce_fusion=lambda input: input)
     with mock.patch.multiple(
         flashinfer_all_reduce, fi_ar_available=True, flashinfer_comm=module, create=True
