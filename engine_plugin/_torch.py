@@ -119,3 +119,18 @@ def share_storage(a: Tensor, b: Tensor) -> bool:
 def is_zero_tensor(tensor: Tensor) -> bool:
     """Autograd makes these: they read as zeros, and have no memory."""
     return bool(tensor._is_zerotensor())
+
+
+def is_known_contiguous(tensor: Tensor) -> bool:
+    """While tracing, it adds no guard, and is false if only the data can tell."""
+    return bool(torch._prims_common.is_contiguous_or_false(tensor))
+
+
+def schema_arguments(function: Any) -> list[torch.Argument] | None:
+    """The arguments of a torch op. None for any other function."""
+    return function._schema.arguments if hasattr(function, "_schema") else None
+
+
+def spin_gpu(cycles: int) -> None:
+    """Keep the current stream busy for that many clock cycles."""
+    torch.cuda._sleep(cycles)

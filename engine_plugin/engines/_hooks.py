@@ -52,7 +52,9 @@ def missing_patch_points(patch_points: Iterable[str]) -> list[str]:
 
 
 def _signature(function: Any) -> inspect.Signature:
-    if not hasattr(function, "_schema"):
+    from engine_plugin._torch import schema_arguments  # late, since this module loads with the plugin off too
+
+    if (arguments := schema_arguments(function)) is None:
         return inspect.signature(function)
     parameter = inspect.Parameter
     return inspect.Signature(
@@ -62,7 +64,7 @@ def _signature(function: Any) -> inspect.Signature:
                 parameter.KEYWORD_ONLY if each.kwarg_only else parameter.POSITIONAL_OR_KEYWORD,
                 default=None if each.has_default_value() else parameter.empty,
             )
-            for each in function._schema.arguments
+            for each in arguments
         ]
     )
 

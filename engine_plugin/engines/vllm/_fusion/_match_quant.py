@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Graph, Node
 
 from engine_plugin._formats import FP8_GROUP
@@ -40,7 +39,9 @@ def find_quants(graph: Graph) -> dict[Node, list[QuantSite]]:
     """The quantisations whose formats the kernels can write, by the node whose values they read."""
     found = defaultdict(list)
     for node in graph.nodes:
-        site = _compiled_op(node) if node.target is auto_functionalized else _traced(node)
+        site = (
+            _compiled_op(node) if node.target is torch.ops.higher_order.auto_functionalized else _traced(node)
+        )
         if site is not None and (site.given_scale is None or _is_one_float(site.given_scale)):
             found[before_reshapes(site.input)].append(site)
     return found

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._prims_common import is_contiguous_or_false
 from torch.fx import Graph, Node, map_arg
 from vllm.compilation.passes.inductor_pass import InductorPass
 
 from engine_plugin._formats import group_size, quantized_layouts
+from engine_plugin._torch import is_known_contiguous
 from engine_plugin._version import __version__
 
 from . import _graph, _match_norm, _match_quant
@@ -135,7 +135,7 @@ def _same_memory(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
         long = [dim for dim, size in enumerate(ours.shape) if not same_sizes([size], [1])]
         return all(same_padding(ours.stride(dim), theirs.stride(dim)) for dim in long)
     sizes = [[tensor.numel() * tensor.element_size()] for tensor in (ours, theirs)]
-    return is_contiguous_or_false(ours) and is_contiguous_or_false(theirs) and same_sizes(*sizes)
+    return is_known_contiguous(ours) and is_known_contiguous(theirs) and same_sizes(*sizes)
 
 
 def _is_fp4_quant(node: Node) -> bool:
