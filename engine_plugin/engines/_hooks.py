@@ -5,6 +5,7 @@ import inspect
 import logging
 import pkgutil
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from engine_plugin._version import __version__
@@ -19,6 +20,15 @@ def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
         return hook(original, *args, **kwargs)
 
     setattr(owner, name, hooked)
+
+
+def around_until(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+    """Like `around`, until `undo` is closed."""
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    around(owner, name, hook)
 
 
 def members(owner: str, *names: str) -> tuple[str, ...]:

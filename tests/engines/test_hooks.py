@@ -1,6 +1,8 @@
+from contextlib import ExitStack
+
 import pytest
 
-from engine_plugin.engines._hooks import missing_patch_points
+from engine_plugin.engines._hooks import around_until, missing_patch_points
 
 
 def norm(x, weight, eps=1e-6, *, out=None):
@@ -56,3 +58,16 @@ def test_a_torch_op_is_held_to_its_schema():
 def test_a_missing_function_is_named_without_its_parameters():
     (problem,) = missing_patch_points([f"{__name__}:gone(x)"])
     assert problem.startswith(f"{__name__}:gone is missing (AttributeError")
+
+
+def test_a_temporary_hook_leaves_its_owner_as_it_was():
+    class Group:
+        def size(self):
+            return 2
+
+    group, method = Group(), Group.size
+    with ExitStack() as undo:
+        around_until(undo, Group, "size", lambda original, self: original(self) + 1)
+        around_until(undo, group, "size", lambda original: original() * 10)
+        assert group.size() == 30
+    assert Group.size is method and vars(group) == {}

@@ -23,13 +23,10 @@ from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCu
 from sglang.srt.runtime_context import get_parallel
 
 from engine_plugin.communicator import Communicator
-from engine_plugin.engines._fusion_report import FusionReport
-from engine_plugin.engines._hooks import around
+from engine_plugin.engines._fusion_report import PLAN_PREFERS_BACKEND, FusionReport
+from engine_plugin.engines._hooks import around, around_until
 from engine_plugin.engines.sglang import _reasons
 from engine_plugin.engines.sglang._state import logger
-
-# This fallback depends on the batch's size, and not on the place in the model.
-_BY_SIZE = "the plan prefers the backend"
 
 
 class FusionCounter:
@@ -110,11 +107,7 @@ class _CallRecorder:
                 hooks += [(communicator, method, self._plain_sum), (communicator, f"{method}_norm", fused)]
         with ExitStack() as undo:
             for owner, name, hook in hooks:
-                if name in vars(owner):
-                    undo.callback(setattr, owner, name, vars(owner)[name])
-                else:
-                    undo.callback(delattr, owner, name)
-                around(owner, name, hook)
+                around_until(undo, owner, name, hook)
             yield
 
     def _prepare(
@@ -149,7 +142,7 @@ class _CallRecorder:
     ) -> Any:
         before = Counter(communicator.stats()["fallbacks"])
         result = original(*args, **kwargs)
-        fallbacks = (Counter(communicator.stats()["fallbacks"]) - before).keys() - {_BY_SIZE}
+        fallbacks = (Counter(communicator.stats()["fallbacks"]) - before).keys() - {PLAN_PREFERS_BACKEND}
         self.reasons.append(_reasons.for_fallbacks(sorted(fallbacks)) if fallbacks else None)
         return result
 

@@ -15,8 +15,8 @@ from vllm.distributed.parallel_state import get_pp_group
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 from engine_plugin.communicator import Communicator
-from engine_plugin.engines._fusion_report import FusionReport
-from engine_plugin.engines._hooks import around
+from engine_plugin.engines._fusion_report import PLAN_PREFERS_BACKEND, FusionReport
+from engine_plugin.engines._hooks import around_until
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.vllm._fusion import why_fusion_is_off
 from engine_plugin.strategies._exchanges import HIERARCHICAL
@@ -40,13 +40,11 @@ class CallRecorder:
         self._passes: list[list[_Call]] = []
         self._is_in_call = False
         self._hooks = contextlib.ExitStack()
-        around(self._dispatcher, "run", self._run)
-        self._hooks.callback(delattr, self._dispatcher, "run")
+        around_until(self._hooks, self._dispatcher, "run", self._run)
         # vLLM's own fused kernel does not go through the group's allreduce.
         if flashinfer_all_reduce.fi_ar_available:
             module = flashinfer_all_reduce.flashinfer_comm
-            self._hooks.callback(setattr, module, "allreduce_fusion", module.allreduce_fusion)
-            around(module, "allreduce_fusion", self._run_flashinfer)
+            around_until(self._hooks, module, "allreduce_fusion", self._run_flashinfer)
 
     @property
     def has_seen_a_pass(self) -> bool:
@@ -84,7 +82,7 @@ class CallRecorder:
         return f"only the MoE finalize is fused, since {reason}" if call.method == "moe_finalize" else reason
 
     def _why_several_kernels(self, fallback: str) -> str | None:
-        if fallback == "the plan prefers the backend":
+        if fallback == PLAN_PREFERS_BACKEND:
             return "the plan prefers vLLM's own allreduce at this size. `tpfuse tune` times them again."
         if fallback == "first seen under capture":
             return "they were captured with no eager call before. Keep cudagraph_num_of_warmups above 0."
