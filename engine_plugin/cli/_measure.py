@@ -1,8 +1,6 @@
 """Checks and times one case on each arm: the backend, the default choice, or a forced strategy."""
 
 import functools
-import itertools
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol
 
@@ -13,13 +11,12 @@ from engine_plugin.cli._ranks import Rank
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import Unsupported
 from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, HIERARCHICAL
+from engine_plugin.tuning._timer import capture, median_seconds
 
 Mode = Literal["graph", "eager"]
 Row = dict[str, Any]
 Call = Callable[[], Outputs]
-Run = Callable[
-    [], tuple[Outputs, Outputs]
-]  # Makes a series of calls, and returns the first's and last's outputs.
+Run = Callable[[], tuple[Outputs, Outputs]]  # A series of calls. It returns the first and last outputs.
 
 DEFAULT = "default"
 TIMED_RUNS = 11
@@ -124,24 +121,10 @@ def _series(call: Call, between: Call, count: int) -> tuple[Outputs, Outputs]:
 def _in_graphs(rank: Rank, comm: Communicator, case: Checked, series: dict[str, Any]) -> dict[str, Row]:
     rank.settle()
     with comm.capture() as graphs:
-        replays = {arm: _captured(run) for arm, run in series.items()}
+        replays = {arm: capture(run) for arm, run in series.items()}
     results = _try_all(rank, comm, case, replays)
     graphs.release()
     return results
-
-
-def _captured(run: Run) -> Run:
-    # torch.cuda.graph would move to a stream of its own, and so off this rank's SMs.
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")
-    outputs = run()
-    graph.capture_end()
-
-    def replay() -> tuple[Outputs, Outputs]:
-        graph.replay()
-        return outputs
-
-    return replay
 
 
 def _try_all(rank: Rank, comm: Communicator, case: Checked, runs: dict[str, Any]) -> dict[str, Row]:
@@ -174,20 +157,12 @@ def _try(rank: Rank, comm: Communicator, case: Checked, arm: str, run: Run) -> R
     if rank.on_gpu:
         case.change_data()
         rank.settle()
-        us, outputs = _timed(run)
+        run()  # With the timer's own untimed run, this absorbs the ranks' skew.
+        seconds, outputs = median_seconds(run, TIMED_RUNS)
+        us = 1e6 * seconds
         comm.check()
         right &= all(case.is_right(output, exact) for output in outputs if output)
     return {"check": "wrong" if not right else "exact" if exact else "close", "served_by": served, "us": us}
-
-
-def _timed(run: Run) -> tuple[float, tuple[Outputs, Outputs]]:
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(TIMED_RUNS + 1)]
-    run()  # With the run before the first mark, this takes up the ranks' skew.
-    for mark in marks:
-        outputs = run()
-        mark.record()
-    marks[-1].synchronize()
-    return 1e3 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)), outputs
 
 
 def _calls_by_strategy(comm: Communicator) -> dict[str, int]:

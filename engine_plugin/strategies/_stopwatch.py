@@ -1,10 +1,8 @@
 """The tuner's clock on a GPU: back-to-back calls between events, in a graph or eagerly."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import pairwise
 
 import torch
 
@@ -13,8 +11,7 @@ from engine_plugin.strategies._examples import Examples
 from engine_plugin.strategies._graphs import Graphs
 from engine_plugin.strategies._selftest import NORM_SCALARS
 from engine_plugin.strategies._tuner import Candidate
-
-_CYCLES_TO_LAUNCH_A_GRAPH = 200_000
+from engine_plugin.tuning._timer import capture, median_seconds
 
 
 class GpuStopwatch:
@@ -57,13 +54,7 @@ class GpuStopwatch:
                     continue
                 with surround() as captured:
                     for candidate in in_mode:
-                        graph = torch.cuda.CUDAGraph()
-                        graph.capture_begin(pool, capture_error_mode="thread_local")
-                        try:
-                            run(candidate[1])
-                        finally:
-                            graph.capture_end()
-                        batches[candidate] = graph.replay
+                        batches[candidate] = capture(partial(run, candidate[1]), pool)
                 if mode == "registered":
                     cleanup.callback(captured.release)  # type: ignore[attr-defined]
             return [
@@ -72,13 +63,4 @@ class GpuStopwatch:
             ]
 
     def _seconds(self, batch: Callable[[], None], is_eager: bool) -> float:
-        # The first batch only brings the ranks into step.
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(self._rounds + 1)]
-        if not is_eager:
-            # A graph of small calls can take longer to launch than to run, so the host gets a head start.
-            torch.cuda._sleep(_CYCLES_TO_LAUNCH_A_GRAPH * len(marks))
-        for mark in marks:
-            batch()
-            mark.record(self._stream)
-        self._stream.synchronize()
-        return float(statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))) / 1e3
+        return median_seconds(batch, self._rounds, self._stream, head_start=not is_eager)[0]

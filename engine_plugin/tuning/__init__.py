@@ -1,0 +1,1 @@
+"""Choosing a strategy for each size by timing them."""
