@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from engine_plugin.cli._all_to_all import PERMUTED
-from engine_plugin.cli._bench_report import draw_arms, grouped, show_table
-from engine_plugin.cli._cases import OP_TITLES
-from engine_plugin.cli._measure import DEFAULT, Row
 from engine_plugin.cli._output import Report, plot_grid, print_table
+from engine_plugin.cli.bench._all_to_all import PERMUTED
+from engine_plugin.cli.bench._cases import OP_TITLES
+from engine_plugin.cli.bench._measure import DEFAULT, Row
+from engine_plugin.cli.bench._report import draw_arms, grouped, show_table
 from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.ulysses._ulysses import PUSH
 

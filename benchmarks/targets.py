@@ -18,15 +18,15 @@ import typer
 
 from benchmarks import target_report
 from benchmarks.target_report import BASELINE, SECTIONS, WORKSPACE_RANKS
-from engine_plugin.cli._all_to_all import AllToAllBench
 from engine_plugin.cli._app import ConfigFile, Json, NcclLibrary, Plot, Timeout, items, plain_errors
-from engine_plugin.cli._bench import DIFFUSION_SHAPES
-from engine_plugin.cli._cases import EPS, Case, Shape
-from engine_plugin.cli._measure import DEFAULT, arms_of, measure
 from engine_plugin.cli._output import Failure, check_outputs, publish
 from engine_plugin.cli._ranks import Launch, Rank, plan_launch, read_config, run_ranks, under_torchrun
-from engine_plugin.cli._sharded import SHARDED_OPS, measure_sharded
 from engine_plugin.cli._shared_gpu import mps_daemon
+from engine_plugin.cli.bench._all_to_all import AllToAllBench
+from engine_plugin.cli.bench._cases import EPS, Case, Shape
+from engine_plugin.cli.bench._command import DIFFUSION_SHAPES
+from engine_plugin.cli.bench._measure import DEFAULT, arms_of, measure
+from engine_plugin.cli.bench._sharded import SHARDED_OPS, measure_sharded
 from engine_plugin.communicator import Communicator
 
 HIDDEN = 8192

@@ -140,15 +140,15 @@ def bench(
     """Time each strategy against NCCL, and check every result."""
     with plain_errors():
         from engine_plugin._files import validated
-        from engine_plugin.cli import _bench
+        from engine_plugin.cli.bench import _command
 
         if tokens is not None and sizes is not None:
             raise ValueError("give --tokens or --sizes, not both")
         lists = {"tokens": tokens, "sizes": sizes, "hidden": hidden, "strategies": strategies}
         lists |= {"ops": ops, "dtypes": dtypes, "modes": modes}
         given = {name: items(text, f"--{name}") for name, text in lists.items() if text is not None}
-        sweep = validated(_bench.Sweep, {**given, "gemm": gemm}, "options")
-        _bench.bench(_launch(ranks, config, emulate, nccl_library, timeout), sweep, json=json, plot=plot)
+        sweep = validated(_command.Sweep, {**given, "gemm": gemm}, "options")
+        _command.bench(_launch(ranks, config, emulate, nccl_library, timeout), sweep, json=json, plot=plot)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -176,10 +176,10 @@ def ab(
     """Run a model in an engine on NCCL alone, as it ships, and on tpfuse. Other options go to the engine."""
     with plain_errors():
         from engine_plugin._files import validated
-        from engine_plugin.cli import _ab
-        from engine_plugin.cli._ab_engine import Experiment
-        from engine_plugin.cli._ab_sglang import Sglang
-        from engine_plugin.cli._ab_vllm import Vllm
+        from engine_plugin.cli.ab import _command
+        from engine_plugin.cli.ab._engine import Experiment
+        from engine_plugin.cli.ab._sglang import Sglang
+        from engine_plugin.cli.ab._vllm import Vllm
 
         if model.startswith("-"):
             raise ValueError(f"the model comes before the engine's options, such as {model}")
@@ -195,7 +195,7 @@ def ab(
             "side_by_side": side_by_side,
         }
         chosen, experiment = Vllm if engine == "vllm" else Sglang, validated(Experiment, values, "options")
-        _ab.ab(chosen, experiment, json=json, plot=plot, logs=logs, timeout_s=timeout)
+        _command.ab(chosen, experiment, json=json, plot=plot, logs=logs, timeout_s=timeout)
 
 
 @app.command()
@@ -232,9 +232,9 @@ def doctor(
 ) -> None:
     """Try the transports, strategies and engine hooks, and say how to fix what fails."""
     with plain_errors():
-        from engine_plugin.cli import _doctor
+        from engine_plugin.cli.doctor import _command
 
-        findings = _doctor.examine(
+        findings = _command.examine(
             ranks=ranks,
             file=config,
             emulate=emulate,
@@ -242,6 +242,6 @@ def doctor(
             engines=engines,
             timeout_s=timeout,
         )
-        _doctor.show(findings, as_json=json)
+        _command.show(findings, as_json=json)
     if strict and any(finding.status == "problem" for finding in findings):
         raise typer.Exit(1)

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from engine_plugin.cli import _ab, _bench, _doctor
 from engine_plugin.cli._output import publish
+from engine_plugin.cli.ab import _command as ab_command
+from engine_plugin.cli.bench import _command as bench_command
+from engine_plugin.cli.doctor import _command as doctor_command
 from tests.cli.support import ROOT, tpfuse
 
 
@@ -19,9 +21,9 @@ def test_help_imports_nothing_heavy():
 
 def test_every_path_may_start_at_home(tmp_path, monkeypatch):
     calls = []
-    for module, name in ((_bench, "bench"), (_ab, "ab"), (_doctor, "examine")):
+    for module, name in ((bench_command, "bench"), (ab_command, "ab"), (doctor_command, "examine")):
         monkeypatch.setattr(module, name, lambda *given, **named: calls.append((given, named)))
-    monkeypatch.setattr(_doctor, "show", lambda findings, as_json: None)
+    monkeypatch.setattr(doctor_command, "show", lambda findings, as_json: None)
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "a").write_text("timeout_s: 7")
     inputs, outputs = ["--config=~/a", "--nccl-library=~/a"], ["--json=~/b", "--plot=~/c.png"]
@@ -45,7 +47,7 @@ def test_every_path_may_start_at_home(tmp_path, monkeypatch):
     [("--batch-sizes=1,024", "1,024 could be one number or two"), ("--logs=", "'' is not a path")],
 )
 def test_ab_names_a_value_that_it_cannot_read(monkeypatch, argument, message):
-    monkeypatch.setattr(_ab, "ab", lambda *given, **named: None)
+    monkeypatch.setattr(ab_command, "ab", lambda *given, **named: None)
     result = tpfuse("ab", "model", "--tp=2", argument)
     assert result.exit_code == 2 and message in result.stderr
 

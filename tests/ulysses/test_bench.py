@@ -1,7 +1,7 @@
 import json
 
-from engine_plugin.cli import _bench_report
-from engine_plugin.cli._bench import Sweep
+from engine_plugin.cli.bench import _report
+from engine_plugin.cli.bench._command import Sweep
 from tests.cli.support import MACHINE, ON_GPU, table_rows, tpfuse
 
 ARMS = {"permuted", "push", "packed", "push FP8", "packed FP8"}
@@ -30,10 +30,10 @@ def test_a_hidden_size_must_be_whole_heads():
     assert result.exit_code == 2 and "whole heads of 128" in result.stderr
 
 
-def test_the_table_compares_push_with_the_yardstick(capsys):
+def test_the_table_compares_push_with_the_baseline(capsys):
     common = {"op": "ulysses", "tokens": 8, "hidden": 256, "bytes": 4096, "check": "exact"}
     rows = [{**common, "arm": "permuted", "us": 9.0}, {**common, "arm": "push", "us": 4.0}]
-    _bench_report.show_table("", rows, {"nccl": "2.32.7"})
+    _report.show_table("", rows, {"nccl": "2.32.7"})
     assert table_rows(capsys.readouterr().out) == [
         ["shape", "size", "permute + NCCL", "push", "permute + NCCL / push"],
         ["8x256", "4 KiB", "9.00", "4.00", "2.25x"],

@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from engine_plugin.cli._ab_engine import Arm, Experiment, Request, require_gpu
-from engine_plugin.cli._doctor_engines import VLLM
+from engine_plugin.cli._engines import VLLM
+from engine_plugin.cli.ab._engine import Arm, Experiment, Request, require_gpu
 
 # The device communicator's attributes, in the order in which it tries them.
 BACKENDS = {

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from engine_plugin.cli._doctor_engines import SGLANG, VLLM, engine_findings, start_check
+from engine_plugin.cli._engines import SGLANG, VLLM
+from engine_plugin.cli.doctor._engines import engine_findings, start_check
 from tests.cli.support import MACHINE, ON_GPU, tpfuse
 
 

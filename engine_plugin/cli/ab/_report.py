@@ -11,8 +11,8 @@ from typing import Any
 import numpy
 
 from engine_plugin._version import __version__
-from engine_plugin.cli._ab_engine import Arm, Experiment, Request
 from engine_plugin.cli._output import plot_grid, print_table
+from engine_plugin.cli.ab._engine import Arm, Experiment, Request
 from engine_plugin.engines._fusion_report import FusionReport
 
 METRICS = {

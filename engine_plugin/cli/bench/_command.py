@@ -18,13 +18,13 @@ from pydantic import (
 
 from engine_plugin._files import Options
 from engine_plugin._values import byte_size, word
-from engine_plugin.cli import _bench_report
-from engine_plugin.cli._all_to_all import AllToAllBench
-from engine_plugin.cli._cases import DTYPES, HEAD_SIZE, DtypeName, Op, Shape
-from engine_plugin.cli._measure import Mode, arms_of, measure
 from engine_plugin.cli._output import Failure, check_outputs, progress_bar, publish
 from engine_plugin.cli._ranks import Launch, Rank, is_reporter, run_ranks
-from engine_plugin.cli._sharded import SHARDED_OPS, measure_sharded
+from engine_plugin.cli.bench import _report
+from engine_plugin.cli.bench._all_to_all import AllToAllBench
+from engine_plugin.cli.bench._cases import DTYPES, HEAD_SIZE, DtypeName, Op, Shape
+from engine_plugin.cli.bench._measure import Mode, arms_of, measure
+from engine_plugin.cli.bench._sharded import SHARDED_OPS, measure_sharded
 
 Item = TypeVar("Item")
 Several = Annotated[list[Item], Field(min_length=1), AfterValidator(lambda items: list(dict.fromkeys(items)))]
@@ -104,7 +104,7 @@ def bench(launch: Launch, sweep: Sweep, *, json: Path | None, plot: Path | None)
         report["complete"] = True
     finally:  # What was measured before a crash or Ctrl-C still counts.
         if report["rows"]:
-            publish(report, _bench_report.show, _bench_report.draw, json, plot)
+            publish(report, _report.show, _report.draw, json, plot)
     if unknown := report.get("unknown_strategies"):
         raise ValueError(unknown)
     if wrong := sum(row["check"] == "wrong" for row in report["rows"]):

@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from engine_plugin.cli._ab_engine import Arm, Experiment, Request, require_gpu
-from engine_plugin.cli._doctor_engines import SGLANG
+from engine_plugin.cli._engines import SGLANG
+from engine_plugin.cli.ab._engine import Arm, Experiment, Request, require_gpu
 from engine_plugin.engines._options import options_in_variable
 
 # The settings that turn on each of SGLang's optional paths.

@@ -8,11 +8,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from engine_plugin.cli import _ab_report
-from engine_plugin.cli._ab_engine import Arm, Engine, Experiment, measure_arm
-from engine_plugin.cli._ab_report import ArmResult
 from engine_plugin.cli._children import Child, Crashed, messages
 from engine_plugin.cli._output import Failure, check_outputs, progress_bar, publish
+from engine_plugin.cli.ab import _report
+from engine_plugin.cli.ab._engine import Arm, Engine, Experiment, measure_arm
+from engine_plugin.cli.ab._report import ArmResult
 
 LOG_LINES_SHOWN = 15
 
@@ -120,8 +120,8 @@ def ab(
                     session.run_together(arms)
         finally:  # After Ctrl-C too: what was measured took minutes.
             measured = any(result.runs for result in results.values())
-            report = _ab_report.summarise(experiment, results)
-            publish(report, _ab_report.show, _ab_report.draw, json, plot if measured else None)
+            report = _report.summarise(experiment, results)
+            publish(report, _report.show, _report.draw, json, plot if measured else None)
         session.close_measured()
     if failed := [arm for arm, result in results.items() if result.error]:
         raise Failure(f"these arms failed: {', '.join(failed)}. Their logs are in {logs}")

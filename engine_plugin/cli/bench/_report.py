@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from engine_plugin.cli._all_to_all import PERMUTED
-from engine_plugin.cli._cases import OP_TITLES
-from engine_plugin.cli._measure import DEFAULT, Row
 from engine_plugin.cli._output import plot_grid, print_table, size_text
+from engine_plugin.cli.bench._all_to_all import PERMUTED
+from engine_plugin.cli.bench._cases import OP_TITLES
+from engine_plugin.cli.bench._measure import DEFAULT, Row
 from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.ulysses._ulysses import PUSH
 

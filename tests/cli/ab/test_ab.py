@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine_plugin.cli import _ab_report
-from engine_plugin.cli._ab import ab
-from engine_plugin.cli._ab_engine import Experiment, Request
-from engine_plugin.cli._ab_report import ArmResult
-from engine_plugin.cli._ab_vllm import configure_arm
 from engine_plugin.cli._output import Failure
+from engine_plugin.cli.ab import _report
+from engine_plugin.cli.ab._command import ab
+from engine_plugin.cli.ab._engine import Experiment, Request
+from engine_plugin.cli.ab._report import ArmResult
+from engine_plugin.cli.ab._vllm import configure_arm
 from tests.cli.support import ON_GPU, ROOT, plot_text, table_rows, tpfuse, wait_until
 
 FACTS = {
@@ -45,7 +45,7 @@ def steady(step_ms, tokens=(1, 2, 3, 4)):
 
 def test_figures_are_medians_over_runs_with_their_spread():
     runs = [[steady(10)], [steady(30)], [steady(14)], [steady(20), steady(20)]]
-    report = _ab_report.summarise(experiment(), {"nccl": ArmResult(FACTS, runs)})
+    report = _report.summarise(experiment(), {"nccl": ArmResult(FACTS, runs)})
     one, two = report["arms"]["nccl"]["batches"]
     assert one["tpot_median_ms"] == pytest.approx({"median": 14, "min": 10, "max": 30})
     assert one["ttft_ms"]["median"] == pytest.approx(100)
@@ -56,7 +56,7 @@ def test_a_stall_shows_in_p99_and_tokens_that_arrive_together_share_their_step()
     stalled = Request([0] * 51, [0.01 * index for index in range(50)] + [1.49])
     in_pairs = Request([0] * 5, [0.1, 0.12, 0.12, 0.14, 0.14])
     results = {"nccl": ArmResult(FACTS, [[stalled]]), "stock": ArmResult(FACTS, [[in_pairs]])}
-    nccl, stock = (_ab_report.summarise(experiment(), {arm: results[arm]})["arms"][arm] for arm in results)
+    nccl, stock = (_report.summarise(experiment(), {arm: results[arm]})["arms"][arm] for arm in results)
     assert nccl["batches"][0]["tpot_median_ms"]["median"] == pytest.approx(10)
     assert nccl["batches"][0]["tpot_p99_ms"]["median"] > 500
     assert stock["batches"][0]["tpot_p99_ms"]["median"] == pytest.approx(10)
@@ -72,9 +72,9 @@ def test_the_report_says_what_each_arm_really_was(capsys, tmp_path):
     }
     model = r"[red]$\bad{$"
     arguments = ["--hf-token", "secret", "--hf_token=secret", "--seed=1"]
-    report = _ab_report.summarise(experiment(model=model, engine_arguments=arguments), results)
-    _ab_report.show(report)
-    _ab_report.draw(report, tmp_path / "ab.svg")
+    report = _report.summarise(experiment(model=model, engine_arguments=arguments), results)
+    _report.show(report)
+    _report.draw(report, tmp_path / "ab.svg")
     text = capsys.readouterr().out
     assert f"{model}: vLLM 0.35.0, 2 ranks sharing one GPU" in text
     assert table_rows(text)[-3:] == [

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engine_plugin.cli._cases import DTYPES, HEAD_SIZE, Outputs, Shape, random_values
-from engine_plugin.cli._measure import Call, Mode, Row, measure_calls
 from engine_plugin.cli._ranks import Rank
+from engine_plugin.cli.bench._cases import DTYPES, HEAD_SIZE, Outputs, Shape, random_values
+from engine_plugin.cli.bench._measure import Call, Mode, Row, measure_calls
 from engine_plugin.communicator import Communicator
 from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.ulysses import Layout, Ulysses

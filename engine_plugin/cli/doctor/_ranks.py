@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-from engine_plugin.cli._cases import Shape
 from engine_plugin.cli._findings import Finding
-from engine_plugin.cli._measure import DEFAULT, measure
 from engine_plugin.cli._output import Failure
 from engine_plugin.cli._ranks import Launch, Rank, run_ranks
+from engine_plugin.cli.bench._cases import Shape
+from engine_plugin.cli.bench._measure import DEFAULT, measure
 from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import open_driver

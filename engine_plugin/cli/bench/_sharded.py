@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from engine_plugin import reference
-from engine_plugin.cli._cases import DTYPES, Outputs, Shape, agrees, random_values
-from engine_plugin.cli._measure import DEFAULT, Mode, Row, measure_calls
 from engine_plugin.cli._ranks import Rank
+from engine_plugin.cli.bench._cases import DTYPES, Outputs, Shape, agrees, random_values
+from engine_plugin.cli.bench._measure import DEFAULT, Mode, Row, measure_calls
 from engine_plugin.communicator import Communicator
 from engine_plugin.strategies._exchanges import BACKEND, SHARD_STRATEGY
 

@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from engine_plugin.cli import _bench, _bench_report
-from engine_plugin.cli._bench import Sweep
-from engine_plugin.cli._cases import OP_TITLES, Case, Shape
-from engine_plugin.cli._measure import measure
 from engine_plugin.cli._ranks import plan_launch, run_ranks
+from engine_plugin.cli.bench import _command, _report
+from engine_plugin.cli.bench._cases import OP_TITLES, Case, Shape
+from engine_plugin.cli.bench._command import Sweep
+from engine_plugin.cli.bench._measure import measure
 from engine_plugin.config import Config
 from tests.cli.support import MACHINE, ON_GPU, ROOT, plot_text, table_rows, tpfuse
 
@@ -114,7 +114,7 @@ def test_one_bit_fails_an_exact_check_and_a_lost_rank_a_close_one():
 )
 def test_what_the_help_offers_is_taken(monkeypatch, argument, expected):
     sweeps = []
-    monkeypatch.setattr(_bench, "bench", lambda launch, sweep, **outputs: sweeps.append(sweep))
+    monkeypatch.setattr(_command, "bench", lambda launch, sweep, **outputs: sweeps.append(sweep))
     result = tpfuse("bench", "--emulate", argument)
     assert result.exit_code == 0, result.output
     assert getattr(sweeps[0], argument[2:].partition("=")[0]) == expected
@@ -170,8 +170,8 @@ def timed_report(nccl):
 
 def test_the_table_and_plot_give_no_time_for_a_wrong_result(capsys, tmp_path):
     report = timed_report(nccl="2.32.7")
-    _bench_report.show(report)
-    _bench_report.draw(report, tmp_path / "bench.svg")
+    _report.show(report)
+    _report.draw(report, tmp_path / "bench.svg")
     row = table_rows(capsys.readouterr().out)[1]
     assert row == ["1x512", "1 KiB", "9.00", "2.00", "WRONG", "-", "one_shot_push", "4.50x"]
     drawing = plot_text(tmp_path / "bench.svg")
@@ -180,7 +180,7 @@ def test_the_table_and_plot_give_no_time_for_a_wrong_result(capsys, tmp_path):
 
 
 def test_without_nccl_the_report_says_why(capsys):
-    _bench_report.show(timed_report(nccl=None))
+    _report.show(timed_report(nccl=None))
     text = capsys.readouterr().out
     assert "NCCL is left out: too old" in text
     assert not any("NCCL" in name for name in table_rows(text)[0])

@@ -6,8 +6,8 @@ from typing import Any, Literal, Protocol
 
 import torch
 
-from engine_plugin.cli._cases import Case, Outputs, Shape
 from engine_plugin.cli._ranks import Rank
+from engine_plugin.cli.bench._cases import Case, Outputs, Shape
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import Unsupported
 from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, HIERARCHICAL

@@ -14,10 +14,11 @@ import torch
 from engine_plugin._cache import Cache
 from engine_plugin._files import cache_folder, read_yaml, validated
 from engine_plugin._version import __version__
-from engine_plugin.cli._doctor_engines import ENGINES, engine_findings, start_check
-from engine_plugin.cli._doctor_ranks import try_ranks
+from engine_plugin.cli._engines import ENGINES
 from engine_plugin.cli._findings import Finding
 from engine_plugin.cli._ranks import is_reporter, plan_launch
+from engine_plugin.cli.doctor._engines import engine_findings, start_check
+from engine_plugin.cli.doctor._ranks import try_ranks
 from engine_plugin.config import Config
 from engine_plugin.engines._options import EngineOptions, parse_options
 from engine_plugin.kernels import _nvrtc

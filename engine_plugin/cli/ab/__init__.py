@@ -1,0 +1,1 @@
+"""`tpfuse ab`: compares an engine with and without tpfuse."""

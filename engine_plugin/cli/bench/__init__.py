@@ -1,0 +1,1 @@
+"""`tpfuse bench`: times and checks the collectives."""

@@ -1,0 +1,1 @@
+"""`tpfuse doctor`: checks the machine and the installation."""
