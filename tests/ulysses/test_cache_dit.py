@@ -5,6 +5,7 @@ import gc
 import logging
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -58,11 +59,23 @@ def counted(function, name, counts):
     return wrapper
 
 
+def gather_without_functional_collectives(tensor, dim, group):
+    shards = [torch.empty_like(tensor) for _ in range(group.size())]
+    dist.all_gather(shards, tensor, group)
+    return torch.cat(shards, dim)
+
+
 def flux(ctx, heads, image_tokens, text_tokens, dtype=FP32, attention_backend="native", **parallelism):
     """A transformer with two attentions, as a function of nothing; and its output on one rank."""
     import cache_dit
     from diffusers import FluxTransformer2DModel
 
+    # The gather at the model's end stays cache-dit's, and its functional form crashes gloo on CUDA tensors.
+    if ctx.device.type == "cuda":
+        ctx.monkeypatch.setattr(
+            "cache_dit.distributed.core._context_parallel.funcol",
+            SimpleNamespace(all_gather_tensor=gather_without_functional_collectives),
+        )
     torch.manual_seed(0)
     model = FluxTransformer2DModel(
         in_channels=4,
