@@ -1,4 +1,4 @@
-// One call on a channel: its epoch, the header that the ranks compare, and the only loop that waits for a
+// One call on a peer link: its epoch, the header that the ranks compare, and the only loop that waits for a
 // peer.
 //
 // Epoch. Every thread reads `progress` once. When done, each block adds its share, and the shares add up
@@ -11,24 +11,26 @@
 // either makes a kernel's accesses performed before the next one's. Each header has one writer and is one
 // 64-bit word, and it guards no data, so relaxed order at system scope is enough.
 //
-// Headers and counting are the books. In the kernels for few tokens a block has an extra warp, the steward,
-// to keep them off the critical path; in the others the working threads keep them on the side.
+// Control warp. In the kernels for few tokens, each block has an extra warp that exchanges the headers and
+// updates the counters, off the data's critical path. In the other kernels the data threads do that too.
 #pragma once
 
 #include <numeric.cuh>
 #include <params.cuh>
 
+namespace tpfuse {
+
 template <class S>
 class Call {
-  using Control = ::Control<S::kWorld>;
+  using Control = tpfuse::Control<S::kWorld>;
 
  public:
-  // Make it after starting the first tile's loads: the assembler waits for these at once.
-  DEVICE explicit Call(const Params& params, bool keeps_books = !S::kSteward)
+  // Construct it after starting the first tile's loads, because the assembler waits for these two at once.
+  DEVICE explicit Call(const Params& params, bool is_control = !S::kControlWarp)
       : params_(params),
         progress_(ptx::load_now(&params.state->progress)),
         failed_(ptx::load_now(&params.state->failed)),
-        keeps_books_(keeps_books) {}
+        is_control_(is_control) {}
 
   // Also brings the parameters that locate these into the constant cache.
   static DEVICE void warm(const Params& params) {
@@ -39,10 +41,10 @@ class Call {
 
   // Calls `meanwhile` while the headers travel.
   template <class Meanwhile>
-  static DEVICE void run_steward(const Params& params, Meanwhile meanwhile) {
+  static DEVICE void run_control_warp(const Params& params, Meanwhile meanwhile) {
     Call call(params, true);
-    call.greet(0);
-    call.check_in(0);
+    call.send_header(0);
+    call.begin(0);
     meanwhile();
     call.finish();
   }
@@ -71,28 +73,28 @@ class Call {
   }
 
   // Sends the header. An exchange calls this for each row, before it waits.
-  DEVICE void greet(u32 row) const {
-    if (!keeps_books_) return;
+  DEVICE void send_header(u32 row) const {
+    if (!is_control_) return;
     // If another thread has already found a mismatch in this very call, the peers still need to see it too.
-    UNROLL for (u32 turn = 0; turn < kTurns; ++turn) {
-      u64* slot = &control(greeted(turn) % Control::kSeats).headers[parity()][rank()];
+    UNROLL for (u32 pass = 0; pass < kHeaderPasses; ++pass) {
+      u64* slot = &control(header_peer(pass) % Control::kPaddedWorld).headers[parity()][rank()];
       ptx::store_system(slot, header(),
-                        is_greeter(turn) && row == 0 && (!failed_ || failed_ == failure_mark()));
+                        is_header_lane(pass) && row == 0 && (!failed_ || failed_ == failure_mark()));
     }
   }
 
   // Counts the call as begun. An exchange calls this for each row, once its sends are on their way.
-  DEVICE void check_in(u32 row) {
-    if (!is_clerk() || ptx::block_index() != 0 || row != 0) return;
+  DEVICE void begin(u32 row) {
+    if (!is_counter_lane() || ptx::block_index() != 0 || row != 0) return;
     State& state = *params_.state;
     started_ = ptx::fetch_increment(&state.started);
     ptx::add(&state.calls[params_.strategy], params_.counted_bytes != 0);
     ptx::add(&state.bytes[params_.strategy], params_.counted_bytes);
   }
 
-  // Tells the steward, if there is one, that this thread has all it needs from the peers.
-  DEVICE void check_out() const {
-    if constexpr (S::kSteward) ptx::pass_counting_barrier(kAllThreads, false);
+  // Tells the control warp, if there is one, that this thread has all it needs from the peers.
+  DEVICE void end_receiving() const {
+    if constexpr (S::kControlWarp) ptx::pass_counting_barrier(kAllThreads, false);
   }
 
   // Repeats `poll` until it says that all has come, or the call fails. `missing` names a peer who has not.
@@ -100,86 +102,90 @@ class Call {
   DEVICE void wait(Poll poll, Missing missing) {
     u64 since = 0;
     for (u32 polls = 1;; ++polls) {
-      // Riding along with the data's loads spares the header a round trip of its own.
-      if (is_greeter()) heard_ = header_from(greeted());
+      // The header is loaded beside the data, so that it costs no round trip of its own.
+      if (is_header_lane()) peer_header_ = header_from(header_peer());
       if (poll() || failed_) return;
-      if (__builtin_expect(polls % kPollsPerCheck == 0, false)) check_on_peers(missing(), since);
+      if (__builtin_expect(polls % kPollsPerCheck == 0, false)) check_peers(missing(), since);
       ptx::pause();
     }
   }
 
-  // Fails the call if `alarm`, where there is one, says that a rank beyond this channel has failed.
-  DEVICE void heed(const u32* alarm) {
+  // Fails the call if `alarm`, where there is one, says that a rank of another island has failed.
+  DEVICE void check_alarm(const u32* alarm) {
     if (alarm && *alarm && !failed_) fail(Failure::kElsewhere, rank(), 0);
   }
 
-  // A barrier of the working threads that also tells each if any has failed.
+  // A barrier of the data threads that also tells each if any has failed.
   DEVICE void sync_block() { failed_ = ptx::sync_threads_any(S::kThreads, failed_); }
 
   DEVICE void finish() {
-    if (!keeps_books_) return;
+    if (!is_control_) return;
     // Unless two calls overlap, every call that has begun before this one has been counted into the epoch.
-    if (is_clerk() && ptx::block_index() == 0 && started_ != epoch() % kCountLimit)
+    if (is_counter_lane() && ptx::block_index() == 0 && started_ != epoch() % kCountLimit)
       fail(Failure::kOverlap, rank(), 0);
-    if (is_greeter() && heard_ != header()) {
-      wait([&] { return is_current(heard_); }, [&] { return greeted(); });
-      if (!failed_ && heard_ != header()) fail(Failure::kMismatch, greeted(), heard_);
+    if (is_header_lane() && peer_header_ != header()) {
+      wait([&] { return is_current(peer_header_); }, [&] { return header_peer(); });
+      if (!failed_ && peer_header_ != header()) fail(Failure::kMismatch, header_peer(), peer_header_);
     }
-    for (u32 turn = 1; turn < kTurns && greeted(turn) < S::kWorld; ++turn) {
-      if (!is_greeter(turn)) continue;
-      u64 heard;
-      wait([&] { return is_current(heard = header_from(greeted(turn))); }, [&] { return greeted(turn); });
-      if (!failed_ && heard != header()) fail(Failure::kMismatch, greeted(turn), heard);
+    for (u32 pass = 1; pass < kHeaderPasses && header_peer(pass) < S::kWorld; ++pass) {
+      if (!is_header_lane(pass)) continue;
+      u64 peer_header;
+      wait([&] { return is_current(peer_header = header_from(header_peer(pass))); },
+           [&] { return header_peer(pass); });
+      if (!failed_ && peer_header != header()) fail(Failure::kMismatch, header_peer(pass), peer_header);
     }
     ptx::pass_counting_barrier(kAllThreads, ptx::thread_index() >= kAllThreads - kWarp);
     const u32 share = ptx::block_index() ? 1 : (1u << kBlockBits) - (ptx::grid_blocks() - 1);
-    if (is_clerk()) ptx::add(&params_.state->progress, share);
+    if (is_counter_lane()) ptx::add(&params_.state->progress, share);
   }
 
  private:
-  static constexpr u32 kAllThreads = S::kThreads + S::kSteward * kWarp;
-  static constexpr u32 kTurns = ceil_div(S::kWorld, kWarp);
+  static constexpr u32 kAllThreads = S::kThreads + S::kControlWarp * kWarp;
+  static constexpr u32 kHeaderPasses = ceil_div(S::kWorld, kWarp);
   static constexpr u32 kBlockBits = 12;
   static constexpr u32 kCountLimit = 1u << 31;
   static constexpr u32 kPollsPerCheck = 64;
   static constexpr u32 kEpochShift = 56;  // a peer is at most one call ahead, so eight bits of it are plenty
-  static_assert(kMaxBlocks < 1u << kBlockBits && !(S::kSteward && S::kLoops));
+  static_assert(kMaxBlocks < 1u << kBlockBits && !(S::kControlWarp && S::kLoops));
 
-  // The first lanes of one warp each trade headers with one peer a turn. The block's last thread counts.
-  static DEVICE u32 greeted(u32 turn = 0) {
-    return ptx::thread_index() - S::kSteward * S::kThreads + turn * kWarp;
+  // In each pass, the first lanes of one warp exchange headers with one peer each. The block's last thread
+  // updates the counters.
+  static DEVICE u32 header_peer(u32 pass = 0) {
+    return ptx::thread_index() - S::kControlWarp * S::kThreads + pass * kWarp;
   }
-  DEVICE bool is_clerk() const { return keeps_books_ && ptx::thread_index() == kAllThreads - 1; }
-  DEVICE bool is_greeter(u32 turn = 0) const {
-    return keeps_books_ && ptx::block_index() == 0 && greeted() < smaller(S::kWorld - turn * kWarp, kWarp) &&
-           greeted(turn) != rank();
+  DEVICE bool is_counter_lane() const { return is_control_ && ptx::thread_index() == kAllThreads - 1; }
+  DEVICE bool is_header_lane(u32 pass = 0) const {
+    return is_control_ && ptx::block_index() == 0 && header_peer() < min(S::kWorld - pass * kWarp, kWarp) &&
+           header_peer(pass) != rank();
   }
 
   DEVICE u32 failure_mark() const { return u32(epoch()) | kCountLimit; }
   DEVICE u32 parity() const { return u32(epoch()) & 1; }
   DEVICE u64 header() const { return params_.header | epoch() << kEpochShift; }
   DEVICE u64 header_from(u32 peer) const { return ptx::load_system(&own_control().headers[parity()][peer]); }
-  DEVICE bool is_current(u64 heard) const { return heard && (heard ^ header()) >> kEpochShift == 0; }
+  DEVICE bool is_current(u64 peer_header) const {
+    return peer_header && (peer_header ^ header()) >> kEpochShift == 0;
+  }
 
-  DEVICE void check_on_peers(u32 missing, u64& since) {
+  DEVICE void check_peers(u32 missing, u64& since) {
     if (ptx::load_device(&params_.state->failed)) {
       failed_ = true;
       return;
     }
-    // A peer that has sent no header is to blame before one that may only be waiting for it too.
+    // Name a peer that has sent no header first: any other may only be waiting for that peer too.
     Failure failure = Failure::kNone;
-    u64 heard = 0;
+    u64 peer_header = 0;
     NO_UNROLL for (u32 peer = 0; peer < S::kWorld && failure == Failure::kNone; ++peer) {
-      if (peer == rank() || (heard = header_from(peer)) == header()) continue;
+      if (peer == rank() || (peer_header = header_from(peer)) == header()) continue;
       missing = peer;
-      if (is_current(heard)) failure = Failure::kMismatch;
+      if (is_current(peer_header)) failure = Failure::kMismatch;
     }
     const u64 now = ptx::nanoseconds();
     if (!since) since = now;
     if (failure == Failure::kNone && i64(now - since) > i64(ptx::load_system(&params_.state->timeout_ns))) {
       failure = Failure::kTimeout;
     }
-    if (failure != Failure::kNone) fail(failure, missing, heard);
+    if (failure != Failure::kNone) fail(failure, missing, peer_header);
   }
 
   // Only the first failure is reported: the rest follow from it.
@@ -200,7 +206,9 @@ class Call {
   const Params& params_;
   const u64 progress_;
   u32 failed_;  // not a bool, which would be converted, and so waited for, as soon as it is loaded
-  const bool keeps_books_;
-  u64 heard_ = 0;
+  const bool is_control_;
+  u64 peer_header_ = 0;
   u32 started_ = 0;
 };
+
+}  // namespace tpfuse

@@ -7,6 +7,8 @@
 
 #include <minifloat.cuh>
 
+namespace tpfuse {
+
 template <u32 kCodeBits>
 struct IntCodec {
   static constexpr u32 kBits = kCodeBits;
@@ -45,7 +47,7 @@ class Coded {
   static constexpr u32 kValues = kLanes<Dtype>, kLaneBits = Codec::kBits * kValues;
   static constexpr u32 kWords = kLaneBits / 32;
   static constexpr bool kHasHalf = kLaneBits & 16, kHasByte = kLaneBits & 8;
-  static constexpr u32 kLanesAScale = 64 / kValues;
+  static constexpr u32 kLanesPerScale = 64 / kValues;
   static constexpr u32 kCodeBytes = kWarp * kLaneBits / 8;
 
  public:
@@ -56,12 +58,12 @@ class Coded {
   DEVICE explicit Coded(Values<Dtype> values) {
     if constexpr (Codec::kScaled) {
       u32 peak = 0;
-      UNROLL for (u32 i = 0; i < kValues; ++i) peak = larger(peak, magnitude_bits(values[i]));
-      UNROLL for (u32 lanes = 1; lanes < kLanesAScale; lanes *= 2) peak =
-          larger(peak, ptx::shuffle_xor(peak, lanes));
+      UNROLL for (u32 i = 0; i < kValues; ++i) peak = max(peak, magnitude_bits(values[i]));
+      UNROLL for (u32 lanes = 1; lanes < kLanesPerScale; lanes *= 2) peak =
+          max(peak, ptx::shuffle_xor(peak, lanes));
       // An infinity or a NaN leaves no scale for its block, which then arrives as NaN.
       scale_ =
-          peak >= 0x7f800000u ? ptx::float_of(~0u) : larger(ptx::float_of(peak) / Codec::kLargest, 0x1p-126f);
+          peak >= 0x7f800000u ? ptx::float_of(~0u) : max(ptx::float_of(peak) / Codec::kLargest, 0x1p-126f);
       const float inverse = 1.0f / scale_;
       UNROLL for (u32 i = 0; i < kValues; ++i) values[i] *= inverse;
     }
@@ -83,7 +85,7 @@ class Coded {
     UNROLL for (u32 w = 0; w < kWords; ++w) ptx::store_system(plane<u32>(slot, 4 * w), words_[w]);
     if constexpr (kHasHalf) ptx::store_system(plane<u16>(slot, 4 * kWords), words_[kWords] & 0xffff);
     if constexpr (kHasByte) ptx::store_system(plane<u8>(slot, 4 * kWords + 2), words_[kWords] >> 16);
-    if (Codec::kScaled && lane() % kLanesAScale == 0)
+    if (Codec::kScaled && lane() % kLanesPerScale == 0)
       ptx::store_system(scale_in<u32>(slot), ptx::bits_of(scale_));
   }
 
@@ -108,9 +110,11 @@ class Coded {
 
   template <class Word, class Byte>
   static DEVICE Word* scale_in(Byte* slot) {
-    return reinterpret_cast<Word*>(slot + kCodeBytes) + lane() / kLanesAScale;
+    return reinterpret_cast<Word*>(slot + kCodeBytes) + lane() / kLanesPerScale;
   }
 
   u32 words_[kWords + 1] = {};
   float scale_ = 1.0f;
 };
+
+}  // namespace tpfuse

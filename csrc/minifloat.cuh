@@ -3,6 +3,8 @@
 
 #include <numeric.cuh>
 
+namespace tpfuse {
+
 DEVICE u32 magnitude_bits(float value) { return ptx::bits_of(value) & 0x7fffffffu; }
 
 // A NaN gets the all-ones code: E4M3's NaN, and E2M1's +6, as the instructions give.
@@ -11,7 +13,7 @@ DEVICE u32 to_minifloat(float value, float largest) {
   constexpr u32 kBias = (1u << (kExponentBits - 1)) - 1, kDropped = 23 - kMantissaBits;
   constexpr u32 kSignShift = kExponentBits + kMantissaBits;
   if (value != value) return (1u << kSignShift) - 1;
-  const u32 bits = smaller(magnitude_bits(value), ptx::bits_of(largest));
+  const u32 bits = min(magnitude_bits(value), ptx::bits_of(largest));
   // Adding this power of two rounds a subnormal to a whole number of steps, left in the low bits.
   constexpr u32 kRounder = (128 - kBias + kDropped) << 23;
   const u32 subnormal = ptx::bits_of(ptx::float_of(bits) + ptx::float_of(kRounder)) - kRounder;
@@ -51,3 +53,5 @@ struct E2m1 {
 #endif
   }
 };
+
+}  // namespace tpfuse

@@ -3,6 +3,8 @@
 
 #include <ptx.cuh>
 
+namespace tpfuse {
+
 // An array that can be passed by value. Index it only with constants, so that it stays in registers.
 template <class T, u32 N>
 struct Array {
@@ -12,12 +14,12 @@ struct Array {
 };
 
 template <class T>
-DEVICE constexpr T smaller(T a, T b) {
+DEVICE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-DEVICE constexpr T larger(T a, T b) {
+DEVICE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
@@ -35,7 +37,7 @@ struct Bf16 {
     return ptx::to_bf16_pair(values[2 * w], values[2 * w + 1]);
   }
   static DEVICE u32 add(u32 a, u32 b) { return ptx::add_bf16_pairs(a, b); }
-  static DEVICE Pack sum_in_switch(const Pack* all) { return ptx::multicast_sum_bf16(all); }
+  static DEVICE Pack nvls_sum(const Pack* all) { return ptx::multicast_sum_bf16(all); }
 };
 
 struct Fp16 {
@@ -47,7 +49,7 @@ struct Fp16 {
     return ptx::to_fp16_pair(values[2 * w], values[2 * w + 1]);
   }
   static DEVICE u32 add(u32 a, u32 b) { return ptx::add_fp16_pairs(a, b); }
-  static DEVICE Pack sum_in_switch(const Pack* all) { return ptx::multicast_sum_fp16(all); }
+  static DEVICE Pack nvls_sum(const Pack* all) { return ptx::multicast_sum_fp16(all); }
 };
 
 struct Fp32 {
@@ -55,7 +57,7 @@ struct Fp32 {
   static DEVICE float get(const u32* words, u32 i) { return ptx::float_of(words[i]); }
   static DEVICE u32 word(const float* values, u32 w) { return ptx::bits_of(values[w]); }
   static DEVICE u32 add(u32 a, u32 b) { return ptx::bits_of(ptx::float_of(a) + ptx::float_of(b)); }
-  static DEVICE Pack sum_in_switch(const Pack* all) { return ptx::multicast_sum_fp32(all); }
+  static DEVICE Pack nvls_sum(const Pack* all) { return ptx::multicast_sum_fp32(all); }
 };
 
 template <class Dtype>
@@ -95,16 +97,16 @@ DEVICE Pack sum_in_order(const Pack* parts) {
 }
 
 // How many ranks' packs a thread holds at once. A wider group's are added that many at a time.
-constexpr u32 kHeldRanks = 8;
+constexpr u32 kRanksPerPass = 8;
 
 // The same sum over more ranks than that. `fetch(first)` gives the packs of the ranks from `first` on.
 template <class Dtype, u32 kWorld, class Fetch>
-DEVICE Pack sum_in_turns(Fetch fetch) {
+DEVICE Pack sum_in_passes(Fetch fetch) {
   Values<Dtype> total;
   UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) total[i] = -0.0f;  // adding to this changes no value
-  NO_UNROLL for (u32 first = 0; first < kWorld; first += kHeldRanks) {
-    const Array<Pack, kHeldRanks> parts = fetch(first);
-    UNROLL for (u32 part = 0; part < kHeldRanks; ++part) {
+  NO_UNROLL for (u32 first = 0; first < kWorld; first += kRanksPerPass) {
+    const Array<Pack, kRanksPerPass> parts = fetch(first);
+    UNROLL for (u32 part = 0; part < kRanksPerPass; ++part) {
       if (first + part >= kWorld) break;
       UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) total[i] += Dtype::get(parts[part].word, i);
     }
@@ -144,5 +146,7 @@ class Row {
   u32 words_[ceil_div(N, kPerWord)] = {};
 };
 
-// All ones: a NaN in every lane of every dtype, and the mark of an empty slot.
-DEVICE Pack all_ones() { return {{~0u, ~0u, ~0u, ~0u}}; }
+// The mark of an empty slot in a Lamport buffer. All ones is also a NaN in every lane of every dtype.
+DEVICE Pack sentinel() { return {{~0u, ~0u, ~0u, ~0u}}; }
+
+}  // namespace tpfuse

@@ -3,6 +3,8 @@
 
 #include <types.cuh>
 
+namespace tpfuse {
+
 // Up to this many ranks, each workspace may lie anywhere. More lie at a fixed stride (Call::workspace).
 constexpr u32 kListedRanks = 8;
 constexpr u32 kMaxBlocks = 2048;
@@ -13,7 +15,7 @@ struct alignas(16) State {
   u64 progress;  // the epoch, above a count of this call's finished blocks
   u32 failed;    // sticky: zero, or a mark of the call that failed
   u64 timeout_ns;
-  u32* alarm;      // null, or a word to set on failure, for ranks beyond this channel to see
+  u32* alarm;      // null, or a word to set on failure, for ranks of other islands to see
   u64 unused[12];  // every block reads the line above; the atomics below stay off it
   u32 started;     // calls that have begun, modulo 2^31
   u32 reporters;   // threads that have failed; only the first reports
@@ -37,9 +39,9 @@ struct Status {
 // The start of every rank's workspace. The push and the pull buffers follow, two of each.
 template <u32 kWorld>
 struct Control {
-  static constexpr u32 kSeats = (kWorld + 7) / 8 * 8;
-  u64 headers[2][kSeats];            // by the epoch's parity, then by sender
-  u64 flags[kMaxBlocks][2][kSeats];  // by block, by stage of a meeting, then by sender
+  static constexpr u32 kPaddedWorld = (kWorld + 7) / 8 * 8;
+  u64 headers[2][kPaddedWorld];            // by the epoch's parity, then by sender
+  u64 flags[kMaxBlocks][2][kPaddedWorld];  // by block, by stage of a barrier, then by sender
 };
 
 struct Params {
@@ -87,3 +89,5 @@ struct Params {
   u64 dependent_launch;  // whether the next kernel may start early
   char* multicast;       // all ranks' workspaces at once, or null
 };
+
+}  // namespace tpfuse

@@ -19,7 +19,7 @@
 // assembler work out addresses while loads are still in flight.
 #define IF(operand) "{ .reg .pred wanted; setp.ne.u32 wanted, %" #operand ", 0; @wanted "
 
-namespace ptx {
+namespace tpfuse::ptx {
 
 // Threads, warps and blocks.
 
@@ -42,7 +42,7 @@ DEVICE bool sync_threads_any(u32 threads, u32 vote) {
   return vote;
 }
 
-// A second barrier, at which a warp that does not wait only leaves word that it has passed.
+// A second barrier. A warp that does not wait only arrives at it.
 DEVICE void pass_counting_barrier(u32 threads, bool waits) {
   if (waits) {
     asm volatile("barrier.sync 1, %0;" ::"r"(threads) : "memory");
@@ -77,8 +77,8 @@ DEVICE void warm_l2(const void* address, bool wanted = true) {
   asm volatile(IF(1) "prefetch.global.L2 [%0]; }" ::"l"(address), "r"(u32(wanted)));
 }
 
-// These loads set out in the order that they are written, which is all that their scope is for. The assembler
-// moves a plain load down to its first use, where it costs a round trip of its own.
+// The assembler moves a plain load down to its first use, where it costs a round trip of its own. These loads
+// have a scope only so that they are issued in the order in which they are written.
 
 // For data that is read once: it should not push the workspace out of L2. Gives zeros unless `wanted`.
 DEVICE Pack load_once(const Pack* from, bool wanted) {
@@ -117,15 +117,15 @@ DEVICE void store(Pack* to, const Pack& pack, bool wanted) {
                : "memory");
 }
 
-// Has a value worked out here and kept, not put off until it is needed, on the critical path.
+// Makes the compiler compute a value here. It would otherwise do so at its first use, on the critical path.
 template <class T>
-DEVICE T* settled(T* address) {
+DEVICE T* materialize(T* address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;
 }
 
-DEVICE u32 settled(u32 value) {
+DEVICE u32 materialize(u32 value) {
   asm volatile("" : "+r"(value));
   return value;
 }
@@ -251,18 +251,20 @@ DEVICE void idle_for(u32 cycles) {
   } while (now - start < cycles);
 }
 
-// A poll is a trip to L2, which is pause enough. The emulator switches threads here.
+// A poll already takes a trip to L2, so a GPU needs no pause. The emulator switches threads here.
 DEVICE void pause() {}
 
-// Mailboxes between the blocks of a cluster (sm_90+). Unlike a cluster barrier with release order, they do
-// not wait for the thread's earlier global stores.
+// Asynchronous stores between the blocks of a cluster, counted by an mbarrier (sm_90+). Unlike a cluster
+// barrier with release order, they do not wait for the thread's earlier global stores.
 
 // Addresses in the cluster's shared memory: of an object of this block, and of its twin in another block.
 using SharedAddress = u32;
 
-// The shuffle changes nothing, but the assembler cannot redo it, so the address is worked out here and
-// kept, instead of again on the critical path. The whole warp must call it.
-DEVICE SharedAddress kept(SharedAddress address) { return __shfl_sync(~0u, address, threadIdx.x); }
+// The shuffle changes no value, but the assembler cannot repeat it. So the address stays in a register, and
+// is not computed again on the critical path. The whole warp must call this.
+DEVICE SharedAddress keep_in_register(SharedAddress address) {
+  return __shfl_sync(~0u, address, threadIdx.x);
+}
 
 DEVICE SharedAddress own_shared(const void* object) { return u32(__cvta_generic_to_shared(object)); }
 
@@ -285,8 +287,8 @@ DEVICE void store_shared(SharedAddress to, u32 value, bool wanted) {
   asm volatile(IF(2) "st.shared.u32 [%0], %1; }" ::"r"(to), "r"(value), "r"(u32(wanted)) : "memory");
 }
 
-DEVICE void mailbox_open(SharedAddress mailbox) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(mailbox) : "memory");
+DEVICE void mbarrier_init(SharedAddress mbarrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(mbarrier) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -294,20 +296,20 @@ DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// Says how many words complete the mailbox, which serves once.
-DEVICE void mailbox_expect(SharedAddress mailbox, u32 words) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(mailbox), "r"(words * 4)
+// Sets how many words complete the mbarrier, which is used for one phase only.
+DEVICE void mbarrier_expect(SharedAddress mbarrier, u32 words) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(mbarrier), "r"(words * 4)
                : "memory");
 }
 
-DEVICE void mailbox_send(SharedAddress mailbox, SharedAddress slot, u32 value, bool wanted) {
+DEVICE void mbarrier_send(SharedAddress mbarrier, SharedAddress slot, u32 value, bool wanted) {
   asm volatile(
       IF(3) "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %2, [%1]; }" ::"r"(slot),
-      "r"(mailbox), "r"(value), "r"(u32(wanted))
+      "r"(mbarrier), "r"(value), "r"(u32(wanted))
       : "memory");
 }
 
-DEVICE bool mailbox_complete(SharedAddress mailbox) {
+DEVICE bool mbarrier_try_wait(SharedAddress mbarrier) {
   u32 complete;
   // A full acquire would also empty L1, and all that is guarded here is shared memory.
   asm volatile(
@@ -316,7 +318,7 @@ DEVICE bool mailbox_complete(SharedAddress mailbox) {
       "  fence.acquire.sync_restrict::shared::cluster.cluster;\n"
       "  selp.u32 %0, 1, 0, complete; }"
       : "=r"(complete)
-      : "r"(mailbox)
+      : "r"(mbarrier)
       : "memory");
   return complete;
 }
@@ -332,7 +334,7 @@ DEVICE u32 minimum(u32 a, u32 b) {
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 // The larger magnitude, or NaN if either is.
-DEVICE float larger_magnitude(float a, float b) {
+DEVICE float max_magnitude(float a, float b) {
   asm("{ .reg .f32 a, b; abs.f32 a, %0; abs.f32 b, %1; max.NaN.f32 %0, a, b; }" : "+f"(a) : "f"(b));
   return a;
 }
@@ -404,6 +406,6 @@ DEVICE u32 to_e2m1_pair(float first, float second) {
 }
 #endif
 
-}  // namespace ptx
+}  // namespace tpfuse::ptx
 
 #undef IF

@@ -1,9 +1,11 @@
-// The sink's last step: FP8 or FP4 codes and their scales. reference.py defines each format.
+// The epilogue's last step: FP8 or FP4 codes and their scales. reference.py defines each format.
 #pragma once
 
 #include <minifloat.cuh>
 #include <row_reducer.cuh>
 #include <tile.cuh>
+
+namespace tpfuse {
 
 enum class Quant { kNone, kStaticFp8, kTokenFp8, kGroupFp8, kGroupFp8Pow2, kNvfp4, kMxfp8 };
 
@@ -12,9 +14,9 @@ DEVICE bool is_infinite(float magnitude) { return ptx::bits_of(magnitude) == 0x7
 template <u32 N>
 DEVICE float amax(const float* values) {
   if constexpr (N == 2) {
-    return ptx::larger_magnitude(values[0], values[1]);
+    return ptx::max_magnitude(values[0], values[1]);
   } else {
-    return ptx::larger_magnitude(amax<N / 2>(values), amax<N / 2>(values + N / 2));
+    return ptx::max_magnitude(amax<N / 2>(values), amax<N / 2>(values + N / 2));
   }
 }
 
@@ -61,8 +63,8 @@ DEVICE Array<float, N> divide(Array<float, N> values, float divisor, float bound
 }
 
 // A per-token scale needs the norm's largest magnitude, and the norm needs the sum of squares. To find both
-// in one round, the threads also trade `peak`, the largest |value * weight|. Times the norm's factor, that is
-// the wanted magnitude but for the order of two roundings: within five places of fp32, while nothing
+// in one round, the threads also exchange `peak`, the largest |value * weight|. Times the norm's factor, that
+// is the wanted magnitude but for the order of two roundings: within five ulps of fp32, while nothing
 // underflows or overflows. So unless the dtype's rounding falls in that span, it gives the same bits.
 
 template <u32 N>
@@ -71,9 +73,9 @@ DEVICE u32 peak_of(const Array<float, N>& products, const Array<float, N>& weigh
   return ptx::bits_of(amax<N>(products.item)) | -u32(!(amax<N>(weights.item) < 0x1p30f));
 }
 
-// Zero if it cannot be foreseen.
+// Zero if it cannot be predicted.
 template <class Dtype>
-DEVICE u32 foresee_amax(u32 peak_bits, float factor) {
+DEVICE u32 predict_amax(u32 peak_bits, float factor) {
   const float peak = ptx::float_of(peak_bits);
   const u32 near = ptx::bits_of(peak * factor);
   const float span[] = {ptx::float_of(near - 8), ptx::float_of(near + 8)};
@@ -87,13 +89,13 @@ class Quantizer {
  public:
   static constexpr bool kTakesScale = S::kQuant == Quant::kStaticFp8 || S::kQuant == Quant::kNvfp4;
   // A round between a cluster's blocks is slow enough to be worth saving.
-  static constexpr bool kForeseesAmax =
+  static constexpr bool kPredictsAmax =
       S::kQuant == Quant::kTokenFp8 && S::kCluster && kLanes<typename S::Dtype> == 8;
 
   DEVICE explicit Quantizer(const Params& params) : params_(params) {}
 
   template <class Reducer>
-  DEVICE void write(const Tile<S>& tile, const Packs<S>& norm, float given_scale, u32 foreseen_amax,
+  DEVICE void write(const Tile<S>& tile, const Packs<S>& norm, float given_scale, u32 predicted_amax,
                     Reducer& reducer) const {
     Array<Values<Dtype>, S::kPacks> values;
     Array<float, S::kPacks> largest;
@@ -103,12 +105,13 @@ class Quantizer {
       largest[v] = tile.holds(v) ? amax<kLanes<Dtype>>(values[v].item) : 0.0f;
     }
     if constexpr (S::kQuant == Quant::kTokenFp8) {
-      // Foresight seldom fails, and then the wrong codes are overwritten: a branch first would cost more.
-      if constexpr (kForeseesAmax) write_fp8_token(tile, values, foreseen_amax);
-      if (__builtin_expect(foreseen_amax != 0, kForeseesAmax)) return;
+      // The codes are written before the prediction is tested, since a branch would delay them. In the rare
+      // case that there was no prediction, they are written again below.
+      if constexpr (kPredictsAmax) write_fp8_token(tile, values, predicted_amax);
+      if (__builtin_expect(predicted_amax != 0, kPredictsAmax)) return;
       u32 of_thread = 0;
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_thread = larger(of_thread, ptx::bits_of(largest[v]));
-      write_fp8_token(tile, values, reducer.max(of_thread));
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) of_thread = max(of_thread, ptx::bits_of(largest[v]));
+      write_fp8_token(tile, values, reducer.row_max(of_thread));
     } else {
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) write_pack(tile, v, values[v], largest[v], given_scale);
     }
@@ -148,11 +151,11 @@ class Quantizer {
   }
 
   static DEVICE float fp8_scale(u32 amax_bits, float smallest) {
-    return larger(over(amax_bits, E4m3::kLargest), smallest);
+    return max(over(amax_bits, E4m3::kLargest), smallest);
   }
 
   static DEVICE u32 exponent_above(float scale) {
-    return smaller((magnitude_bits(scale) + 0x7fffffu) >> 23, 255u);
+    return min((magnitude_bits(scale) + 0x7fffffu) >> 23, 255u);
   }
 
   DEVICE u64 scale_offset(const Tile<S>& tile, u32 column) const {
@@ -223,7 +226,7 @@ class Quantizer {
 
   DEVICE float mx_scale(const Tile<S>& tile, u32 v, float largest) const {
     const float peak = ptx::float_of(reduce_lanes<kBlockPacks>(ptx::bits_of(largest), Max{}));
-    const u32 exponent = larger(exponent_above(peak / E4m3::kLargest), 1u);
+    const u32 exponent = max(exponent_above(peak / E4m3::kLargest), 1u);
     store_block_scale(tile, v, exponent);
     return ptx::float_of(exponent << 23);
   }
@@ -251,3 +254,5 @@ class Quantizer {
 
   const Params& params_;
 };
+
+}  // namespace tpfuse

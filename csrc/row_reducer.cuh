@@ -1,16 +1,18 @@
-// A sum or a maximum over a whole row, known to every thread of its team.
+// A sum or a maximum over a whole row, known to every thread of the row's blocks.
 //
-// Sums follow one binary tree of adjacent pairs, whatever the team's shape: a pack, a span and a warp's spans
-// are each a whole subtree, and padding with zeros changes nothing. So a row's bits depend on neither the
-// batch nor the strategy.
+// Sums follow one binary tree of adjacent pairs, whatever the launch configuration: a pack, a span and a
+// warp's spans are each a whole subtree, and padding with zeros changes nothing. So a row's bits depend on
+// neither the batch nor the strategy.
 //
-// Warps trade their results through shared memory. A block uses two sets of slots in turn: a warp can start
-// round r+2 only when every warp has contributed to r+1, and so has read r. A cluster serves one row, and
-// has slots and a mailbox for each of that row's rounds. These waits need no deadline, since they are for
-// threads of this rank, whose own waits all have one.
+// Warps exchange their results through shared memory. A block uses two sets of slots in turn: a warp can
+// start round r+2 only when every warp has contributed to r+1, and so has read r. A cluster serves one row,
+// and has slots and an mbarrier for each of that row's rounds. These waits need no deadline, since they are
+// for threads of this rank, whose own waits all have one.
 #pragma once
 
 #include <numeric.cuh>
+
+namespace tpfuse {
 
 struct Add {
   DEVICE u32 operator()(u32 a, u32 b) const { return ptx::bits_of(ptx::float_of(a) + ptx::float_of(b)); }
@@ -18,7 +20,7 @@ struct Add {
 
 // On the bits of magnitudes, so a NaN beats everything and is not hidden.
 struct Max {
-  DEVICE u32 operator()(u32 a, u32 b) const { return larger(a, b); }
+  DEVICE u32 operator()(u32 a, u32 b) const { return max(a, b); }
 };
 
 template <u32 kCount, class Op>
@@ -57,20 +59,20 @@ class RowReducer {
     if constexpr (kRounds > 0) {
       Shared& shared = ptx::block_shared<Shared>();
       const u32 lane = ptx::thread_index() % kWarp;
-      u32* own_leaf =
-          shared.leaves[0] + ptx::block_index() % S::kTeam * kBlockWarps + ptx::thread_index() / kWarp;
+      u32* own_leaf = shared.leaves[0] + ptx::block_index() % S::kBlocksPerRow * kBlockWarps +
+                      ptx::thread_index() / kWarp;
       leaves_to_read_ = ptx::own_shared(shared.leaves[0] + lane * kLaneLeaves % kLeaves);
       leaf_to_write_ = ptx::own_shared(own_leaf);
       if constexpr (S::kCluster) {
         // Lane i writes to block i.
-        leaves_to_read_ = ptx::kept(leaves_to_read_);
-        leaf_to_write_ = ptx::kept(ptx::shared_of(lane % S::kTeam, own_leaf));
-        their_mailboxes_ = ptx::kept(ptx::shared_of(lane % S::kTeam, shared.mailboxes));
-        own_mailboxes_ = ptx::kept(ptx::own_shared(shared.mailboxes));
+        leaves_to_read_ = ptx::keep_in_register(leaves_to_read_);
+        leaf_to_write_ = ptx::keep_in_register(ptx::shared_of(lane % S::kBlocksPerRow, own_leaf));
+        their_mbarriers_ = ptx::keep_in_register(ptx::shared_of(lane % S::kBlocksPerRow, shared.mbarriers));
+        own_mbarriers_ = ptx::keep_in_register(ptx::own_shared(shared.mbarriers));
         if (ptx::thread_index() == 0) {
           UNROLL for (u32 round = 0; round < kRounds; ++round) {
-            ptx::mailbox_open(ptx::own_shared(&shared.mailboxes[round]));
-            ptx::mailbox_expect(ptx::own_shared(&shared.mailboxes[round]), kWarps);
+            ptx::mbarrier_init(ptx::own_shared(&shared.mbarriers[round]));
+            ptx::mbarrier_expect(ptx::own_shared(&shared.mbarriers[round]), kWarps);
           }
         }
         ptx::sync_cluster();
@@ -87,7 +89,7 @@ class RowReducer {
     return ptx::float_of(collect(set, Add{}));
   }
 
-  DEVICE u32 max(u32 of_thread) {
+  DEVICE u32 row_max(u32 of_thread) {
     const u32 set = post(ptx::warp_max(of_thread));
     await(set);
     return collect(set, Max{});
@@ -108,15 +110,15 @@ class RowReducer {
 
  private:
   static constexpr u32 kBlockWarps = S::kThreads / kWarp;
-  static constexpr u32 kWarps = S::kTeam * kBlockWarps;
-  static constexpr u32 kLeaves = larger(ceil_power_of_two(kWarps), 4u);
-  static constexpr u32 kLaneLeaves = smaller(kLeaves, 8u);
+  static constexpr u32 kWarps = S::kBlocksPerRow * kBlockWarps;
+  static constexpr u32 kLeaves = max(ceil_power_of_two(kWarps), 4u);
+  static constexpr u32 kLaneLeaves = min(kLeaves, 8u);
   static constexpr u32 kSets = S::kCluster ? kRounds : 2;
   static_assert(S::kPacks == ceil_power_of_two(S::kPacks) && !(S::kCluster && S::kLoops));
 
   struct alignas(16) Shared {
     u32 leaves[kSets][kLeaves];
-    u64 mailboxes[kSets];
+    u64 mbarriers[kSets];
   };
 
   static DEVICE u32 warp_sum(Array<u32, S::kPacks> of_packs) {
@@ -129,7 +131,7 @@ class RowReducer {
     const u32 lane = ptx::thread_index() % kWarp, set = round_++ % kSets;
     const ptx::SharedAddress leaf = leaf_to_write_ + set * kLeaves * 4;
     if constexpr (S::kCluster) {
-      ptx::mailbox_send(their_mailboxes_ + set * 8, leaf, of_warp, lane < S::kTeam);
+      ptx::mbarrier_send(their_mbarriers_ + set * 8, leaf, of_warp, lane < S::kBlocksPerRow);
     } else {
       ptx::store_shared(leaf, of_warp, lane == 0);
     }
@@ -138,7 +140,7 @@ class RowReducer {
 
   DEVICE void await(u32 set) const {
     if constexpr (S::kCluster) {
-      while (!ptx::mailbox_complete(own_mailboxes_ + set * 8)) {
+      while (!ptx::mbarrier_try_wait(own_mbarriers_ + set * 8)) {
       }
     } else {
       ptx::sync_threads(S::kThreads);
@@ -158,6 +160,8 @@ class RowReducer {
     return reduce_lanes<kLeaves / kLaneLeaves>(reduce_pairwise<kLaneLeaves>(mine.item, op), op);
   }
 
-  ptx::SharedAddress leaves_to_read_{}, leaf_to_write_{}, their_mailboxes_{}, own_mailboxes_{};
+  ptx::SharedAddress leaves_to_read_{}, leaf_to_write_{}, their_mbarriers_{}, own_mbarriers_{};
   u32 round_ = 0;
 };
+
+}  // namespace tpfuse

@@ -1,14 +1,16 @@
-// The sink: bias, norm, residual, norm and quantisation, each if the spec asks. reference.py defines them.
-// A thread reads its packs of an input before it writes the same packs of an output, so the two may be one
-// tensor.
+// The epilogue: bias, norm, residual, norm and quantisation, each if the spec asks. reference.py defines
+// them. A thread reads its packs of an input before it writes the same packs of an output, so the two may be
+// one tensor.
 #pragma once
 
 #include <quantizer.cuh>
 #include <row_reducer.cuh>
 #include <tile.cuh>
 
+namespace tpfuse {
+
 template <class S>
-class Sink {
+class Epilogue {
   using Dtype = typename S::Dtype;
   template <class Weight>
   using Weights = Array<Row<Weight, kLanes<Dtype>>, S::kPacks>;
@@ -22,7 +24,7 @@ class Sink {
     float quant_scale = 0;
   };
 
-  DEVICE explicit Sink(const Params& params) : params_(params), quantizer_(params) {}
+  DEVICE explicit Epilogue(const Params& params) : params_(params), quantizer_(params) {}
 
   DEVICE void warm(const Tile<S>& tile) const {
     if constexpr (S::kResidual) tile.warm(params_.residual);
@@ -39,9 +41,10 @@ class Sink {
     return operands;
   }
 
-  // Calls `chores` once, at the moment when the exchange's own stores are least in the way.
-  template <class Chores>
-  DEVICE void consume(const Tile<S>& tile, Packs<S> packs, Operands operands, Chores chores) {
+  // Calls `deferred_stores` once, at the moment when the exchange's own stores are least in the way.
+  template <class DeferredStores>
+  DEVICE void consume(const Tile<S>& tile, Packs<S> packs, Operands operands,
+                      DeferredStores deferred_stores) {
     if constexpr (!kPrefetchesColumns) load_columns(tile, operands);
     if constexpr (S::kBias) add(packs, operands.bias);
     if constexpr (S::kWritesSum) tile.store(params_.sum_out, packs);
@@ -50,23 +53,23 @@ class Sink {
     // Stores share a queue with the norm's shuffles, so they go out while its partial sums travel.
     const auto stores = [&] {
       if constexpr (S::kWritesResidual) tile.store(params_.residual_out, packs);
-      chores();
+      deferred_stores();
     };
     if constexpr (kNormalizes) {
-      packs = normalize<kForeseesAmax>(tile, packs, operands.weight, stores);
+      packs = normalize<kPredictsAmax>(tile, packs, operands.weight, stores);
     } else {
       stores();
     }
     if constexpr (S::kWritesNorm) tile.store(params_.norm_out, packs);
     if constexpr (S::kQuant != Quant::kNone)
-      quantizer_.write(tile, packs, operands.quant_scale, foreseen_amax_, reducer_);
+      quantizer_.write(tile, packs, operands.quant_scale, predicted_amax_, reducer_);
   }
 
   DEVICE void finish() const { quantizer_.zero_padding_rows(); }
 
  private:
   static constexpr bool kNormalizes = S::kWritesNorm || S::kQuant != Quant::kNone;
-  static constexpr bool kForeseesAmax = Quantizer<S>::kForeseesAmax;
+  static constexpr bool kPredictsAmax = Quantizer<S>::kPredictsAmax;
   // A thread with many packs has many rows too: its weights come from L1, and registers are short.
   static constexpr bool kPrefetchesColumns = S::kPacks <= 2;
 
@@ -96,12 +99,12 @@ class Sink {
         weights[i] = weight[v][i] + params_.weight_bias;
         products[i] *= weights[i];
       }
-      peak = larger(peak, peak_of(products, weights) & tile.mask(v));
+      peak = max(peak, peak_of(products, weights) & tile.mask(v));
     }
     return peak;
   }
 
-  template <bool kForesees, class Weight, class Meanwhile>
+  template <bool kPredicts, class Weight, class Meanwhile>
   DEVICE Packs<S> normalize(const Tile<S>& tile, Packs<S> packs, const Weights<Weight>& weight,
                             Meanwhile meanwhile) {
     Array<u32, S::kPacks> of_packs;
@@ -113,10 +116,10 @@ class Sink {
     }
     u32 peak = 0;
     const auto own_peak = [&] { return weighted_peak(tile, packs, weight); };
-    const float squares = kForesees ? reducer_.sum_and_max(of_packs, own_peak, peak, meanwhile)
+    const float squares = kPredicts ? reducer_.sum_and_max(of_packs, own_peak, peak, meanwhile)
                                     : reducer_.sum(of_packs, meanwhile);
     const float factor = ptx::inverse_square_root(squares / float(S::kHidden) + params_.eps);
-    if constexpr (kForesees) foreseen_amax_ = foresee_amax<Dtype>(peak, factor);
+    if constexpr (kPredicts) predicted_amax_ = predict_amax<Dtype>(peak, factor);
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       Values<Dtype> values = widen<Dtype>(packs[v]);
       UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) {
@@ -129,6 +132,8 @@ class Sink {
 
   const Params& params_;
   const Quantizer<S> quantizer_;
-  RowReducer<S, S::kPreNorm + kNormalizes + (S::kQuant == Quant::kTokenFp8) + kForeseesAmax> reducer_;
-  u32 foreseen_amax_ = 0;
+  RowReducer<S, S::kPreNorm + kNormalizes + (S::kQuant == Quant::kTokenFp8) + kPredictsAmax> reducer_;
+  u32 predicted_amax_ = 0;
 };
+
+}  // namespace tpfuse

@@ -1,12 +1,15 @@
-// Sources: what a rank contributes to the sum. reference.py defines each.
+// Prologues: what a rank contributes to the sum. reference.py defines each.
 // `prefetch` starts the loads that depend on nothing, and `load` does the rest. `check` reports bad input,
-// and can wait until the result is on its way. Where there is a steward, it runs `load_and_check` instead.
+// and can wait until the result is on its way. A control warp, where there is one, runs `load_and_check`
+// instead.
 #pragma once
 
 #include <tile.cuh>
 
+namespace tpfuse {
+
 template <class S>
-struct TensorSource {
+struct TensorPrologue {
   static constexpr bool kGathers = false;
   const Params& params;
 
@@ -42,7 +45,7 @@ class ExpertSum {
 };
 
 template <class S>
-struct MoeFinalizeSource {
+struct MoeFinalizePrologue {
   static constexpr bool kGathers = true;
   const Params& params;
 
@@ -74,7 +77,7 @@ struct MoeFinalizeSource {
 
   DEVICE Packs<S> load(const Tile<S>& tile, Routing routing) const {
     auto& [index, weights, packs] = routing;
-    const char* column = ptx::settled(reinterpret_cast<const char*>(params.x + tile.column(0)));
+    const char* column = ptx::materialize(reinterpret_cast<const char*>(params.x + tile.column(0)));
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       Array<Pack, S::kTopK> parts;
       UNROLL for (u32 k = 0; k < S::kTopK; ++k) {
@@ -110,13 +113,13 @@ struct MoeFinalizeSource {
 
   DEVICE void check_index(const Tile<S>& tile, const Index& index) const {
     u32 rows_needed = 0;
-    UNROLL for (u32 k = 0; k < S::kTopK; ++k) rows_needed = larger(rows_needed, row(index, k) + 1);
+    UNROLL for (u32 k = 0; k < S::kTopK; ++k) rows_needed = max(rows_needed, row(index, k) + 1);
     if (rows_needed > params.source_rows) ptx::store_system(&params.status->bad_token, tile.token() + 1ull);
   }
 };
 
 template <class S>
-struct MoeReduceSource {
+struct MoeReducePrologue {
   static constexpr bool kGathers = true;
   const Params& params;
 
@@ -128,7 +131,7 @@ struct MoeReduceSource {
   }
 
   DEVICE Packs<S> load(const Tile<S>& tile, Packs<S> packs) const {
-    constexpr u32 kBatch = larger(8 / S::kPacks, 1u);
+    constexpr u32 kBatch = max(8 / S::kPacks, 1u);
     Array<ExpertSum<S>, S::kPacks> sums;
     for (u32 first = 0; first < params.source_rows; first += kBatch) {
       Array<Packs<S>, kBatch> parts = {};
@@ -148,3 +151,5 @@ struct MoeReduceSource {
     return packs;
   }
 };
+
+}  // namespace tpfuse

@@ -1,12 +1,14 @@
 // How a message is cut up. Every rank cuts it alike, so a thread's partners are the same thread elsewhere.
 //
-// A team of S::kTeam blocks takes a row at a time. Each warp takes S::kPacks adjacent spans of that row, a
-// span being 32 adjacent packs, so every access is warp-contiguous. A plain allreduce has no rows of its
-// own: it is cut into rows as wide as a block, and the last may be short.
+// S::kBlocksPerRow blocks take a row at a time, as a cluster if the row is normalised. Each warp takes
+// S::kPacks adjacent spans of that row, a span being 32 adjacent packs, so every access is warp-contiguous. A
+// plain allreduce has no rows of its own: it is cut into rows as wide as a block, and the last may be short.
 #pragma once
 
 #include <numeric.cuh>
 #include <params.cuh>
+
+namespace tpfuse {
 
 template <class S>
 using Packs = Array<Pack, S::kPacks>;
@@ -17,25 +19,25 @@ class Tile {
   static constexpr u32 kBlockPacks = S::kThreads * S::kPacks;
   static constexpr u32 kRowPacks = S::kHidden ? S::kHidden / kLanes<typename S::Dtype> : kBlockPacks;
   static constexpr u32 kRowSpans = ceil_div(kRowPacks, kWarp);
-  static constexpr bool kRagged = S::kHidden && S::kTeam * kBlockPacks != kRowPacks;
-  static_assert(S::kTeam * kBlockPacks >= kRowPacks && S::kThreads % kWarp == 0);
+  static constexpr bool kRagged = S::kHidden && S::kBlocksPerRow * kBlockPacks != kRowPacks;
+  static_assert(S::kBlocksPerRow * kBlockPacks >= kRowPacks && S::kThreads % kWarp == 0);
 
-  // This thread's part of its team's first row. The grid has no more teams than rows.
+  // This thread's part of its block's first row. Every block of the grid has at least one.
   DEVICE explicit Tile(const Params& params)
       : params_(params),
         packs_left_(S::kHidden ? 0
-                               : ptx::settled(u32(
-                                     smaller(params.packs - u64(params.first_row) * kRowPacks, 1ull << 31)))),
-        row_(ptx::block_index() / S::kTeam),
+                               : ptx::materialize(
+                                     u32(min(params.packs - u64(params.first_row) * kRowPacks, 1ull << 31)))),
+        row_(ptx::block_index() / S::kBlocksPerRow),
         column_(block_column() + ptx::thread_index() / kWarp * kWarp * S::kPacks +
                 ptx::thread_index() % kWarp) {}
 
-  // Moves to the team's next row, if there is one.
-  DEVICE bool advance() { return S::kLoops && (row_ += teams()) < params_.rows; }
-  DEVICE bool is_last() const { return !S::kLoops || row_ + teams() >= params_.rows; }
+  // Moves to the block's next row, if there is one.
+  DEVICE bool advance() { return S::kLoops && (row_ += row_stride()) < params_.rows; }
+  DEVICE bool is_last() const { return !S::kLoops || row_ + row_stride() >= params_.rows; }
 
-  static DEVICE u32 teams() { return ptx::grid_blocks() / S::kTeam; }
-  static DEVICE u32 block_column() { return ptx::block_index() % S::kTeam * kBlockPacks; }
+  static DEVICE u32 row_stride() { return ptx::grid_blocks() / S::kBlocksPerRow; }
+  static DEVICE u32 block_column() { return ptx::block_index() % S::kBlocksPerRow * kBlockPacks; }
 
   // Whether a row of this launch has that column.
   DEVICE bool exists(u32 row, u32 column) const {
@@ -57,7 +59,7 @@ class Tile {
 
   // Past a row's end a thread reads the row's last pack, and nothing uses the value. Behind a condition, the
   // address would be worked out after the dependent-launch wait instead of before it.
-  DEVICE u32 column_to_read(u32 v) const { return kRagged ? smaller(column(v), kRowPacks - 1) : column(v); }
+  DEVICE u32 column_to_read(u32 v) const { return kRagged ? min(column(v), kRowPacks - 1) : column(v); }
 
   DEVICE void warm(const Pack* tensor) const {
     if (kRagged || holds(0)) ptx::warm_l2(tensor + offset_to_read(0));
@@ -66,9 +68,9 @@ class Tile {
   DEVICE Packs<S> load(const Pack* from) const {
     Packs<S> packs;
     if constexpr (kRagged) {
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = *ptx::settled(from + offset_to_read(v));
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = *ptx::materialize(from + offset_to_read(v));
     } else {
-      from = ptx::settled(from + offset(0));
+      from = ptx::materialize(from + offset(0));
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = holds(v) ? from[v * kWarp] : Pack{};
     }
     return packs;
@@ -102,17 +104,19 @@ class Tile {
   const u32 column_;
 };
 
-// All of a source's steps at once.
-template <class S, class Source>
-DEVICE Packs<S> read(const Source& source, const Tile<S>& tile) {
-  const auto inputs = source.prefetch(tile);
-  const Packs<S> packs = source.load(tile, inputs);
-  source.check(tile, inputs);
+// All of a prologue's steps at once.
+template <class S, class Prologue>
+DEVICE Packs<S> read(const Prologue& prologue, const Tile<S>& tile) {
+  const auto inputs = prologue.prefetch(tile);
+  const Packs<S> packs = prologue.load(tile, inputs);
+  prologue.check(tile, inputs);
   return packs;
 }
 
 // How many of a thread's packs to gather from all ranks at once: about eight loads in flight.
 template <class S>
-constexpr u32 kGatherBatch = smaller(S::kPacks, S::kWorld <= 2   ? 4u
-                                                : S::kWorld <= 4 ? 2u
-                                                                 : 1u);
+constexpr u32 kGatherBatch = min(S::kPacks, S::kWorld <= 2   ? 4u
+                                            : S::kWorld <= 4 ? 2u
+                                                             : 1u);
+
+}  // namespace tpfuse

@@ -1,6 +1,8 @@
 // The plain types that every other header uses. NVRTC compiles these headers with no others.
 #pragma once
 
+namespace tpfuse {
+
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -13,3 +15,5 @@ struct alignas(16) Pack {
 };
 
 constexpr u32 kWarp = 32;
+
+}  // namespace tpfuse

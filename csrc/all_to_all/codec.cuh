@@ -4,6 +4,8 @@
 #include <minifloat.cuh>
 #include <row_reducer.cuh>
 
+namespace tpfuse {
+
 struct Coded {
   Pack pack;
   u32 scale;  // the row's, as the bits of a float
@@ -35,7 +37,7 @@ struct Fp8 {
     for (u32 distance = 1; distance < row_lanes; distance *= 2) {
       largest = Max{}(largest, ptx::shuffle_xor(largest, distance));
     }
-    const float scale = larger(ptx::float_of(largest) / E4m3::kLargest, kSmallestScale);
+    const float scale = max(ptx::float_of(largest) / E4m3::kLargest, kSmallestScale);
     const float reciprocal = 1.0f / scale;
     Coded coded = {{}, ptx::bits_of(scale)};
     UNROLL for (u32 i = 0; i < sizeof(Pack); i += 2) {
@@ -61,3 +63,5 @@ struct Fp8 {
  private:
   static constexpr float kSmallestScale = 0x1p-100f;
 };
+
+}  // namespace tpfuse

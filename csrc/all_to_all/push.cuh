@@ -7,14 +7,14 @@
 // one grid, so a slot has one writer, block b of one peer, and one reader, block b here.
 //
 // Flags. The payload may hold any bits, so it cannot be its own flag. After its stores a block passes a
-// barrier, then one thread a peer stores the epoch to that peer with release order. That thread later polls
+// barrier, then one thread per peer stores the epoch to that peer with release order. That thread later polls
 // its own flag with acquire order, and the block passes a second barrier before it loads a slot. Barrier,
 // release, acquire, barrier is a chain of synchronisation at system scope, so the stores to a slot happen
 // before the loads from it. A block in which any thread has failed, and so held back a store, sets no flag.
 //
-// Reuse. Slots and flags both come in two sets, by the epoch's parity. Every launch trades headers with every
-// peer, whether or not it has data for it, so by the argument in call.cuh a set is written again only after
-// its reader's kernel has ended. Nothing needs clearing: an old flag holds an older epoch.
+// Reuse. Slots and flags both come in two sets, by the epoch's parity. Every launch exchanges headers with
+// every peer, whether or not it has data for it, so by the argument in call.cuh a set is written again only
+// after its reader's kernel has ended. Nothing needs clearing: an old flag holds an older epoch.
 //
 // Progress. A block sends all it has before it waits, and waits only for its partners' sends.
 #pragma once
@@ -22,6 +22,8 @@
 #include <all_to_all/codec.cuh>
 #include <all_to_all/route.cuh>
 #include <call.cuh>
+
+namespace tpfuse {
 
 template <class S>
 class AllToAll {
@@ -45,8 +47,8 @@ class AllToAll {
 
   DEVICE void exchange() {
     const u32 slots = arguments_.tiles * kPeers, blocks = ptx::grid_blocks();
-    call_.greet(0);
-    call_.check_in(0);
+    call_.send_header(0);
+    call_.begin(0);
     for (u32 slot = ptx::block_index(); slot < slots; slot += blocks) send(slot);
     signal();
     // While the flags travel. The last blocks have the fewest slots, so they go first.
@@ -95,7 +97,7 @@ class AllToAll {
     if (Codec::kScaled && units.holds(0)) scales = ptx::load_system(packs + scales_place());
     Tile coded;
     UNROLL for (u32 v = 0; v < S::kDepth; ++v) {
-      coded[v] = {all_ones(), scales.word[v]};  // after a failure, a NaN in either form
+      coded[v] = {sentinel(), scales.word[v]};  // after a failure, a NaN in either form
       if (units.holds(v) && !call_.failed()) coded[v].pack = ptx::load_system(packs + unit_place(v));
     }
     write(units, coded);
@@ -123,13 +125,13 @@ class AllToAll {
 
   DEVICE void signal() {
     call_.sync_block();
-    if (is_envoy() && !call_.failed()) {
+    if (is_flag_thread() && !call_.failed()) {
       ptx::store_release(flag(call_.control(ptx::thread_index()), call_.rank()), token());
     }
   }
 
   DEVICE void await() {
-    if (is_envoy()) {
+    if (is_flag_thread()) {
       const u32 peer = ptx::thread_index();
       const u64* theirs = flag(call_.own_control(), peer);
       call_.wait([&] { return ptx::load_acquire(theirs) == token(); }, [&] { return peer; });
@@ -152,7 +154,7 @@ class AllToAll {
   DEVICE u32 scales_place() const {
     return S::kDepth * S::kThreads + ptx::thread_index() / arguments_.row_lanes;
   }
-  DEVICE bool is_envoy() const {
+  DEVICE bool is_flag_thread() const {
     return ptx::thread_index() < S::kWorld && ptx::thread_index() != call_.rank();
   }
   DEVICE u64 token() const { return call_.epoch() + 1; }  // never zero, as a fresh flag is
@@ -160,3 +162,5 @@ class AllToAll {
   const Arguments<S> arguments_;
   Call<S> call_;
 };
+
+}  // namespace tpfuse

@@ -8,6 +8,8 @@
 #include <numeric.cuh>
 #include <params.cuh>
 
+namespace tpfuse {
+
 // engine_plugin/ulysses/_route.py writes these two.
 struct Box {
   u32 first_token, tokens, first_head, heads;
@@ -82,3 +84,5 @@ class Units {
   Array<u64, S::kDepth> offsets_;
   Array<bool, S::kDepth> holds_;
 };
+
+}  // namespace tpfuse

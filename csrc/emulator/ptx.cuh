@@ -13,7 +13,7 @@
 #define HAS_E4M3 0
 #define HAS_E2M1 0
 
-namespace ptx {
+namespace tpfuse::ptx {
 
 using emulator::let_next_kernel_start;
 using emulator::nanoseconds;
@@ -25,14 +25,14 @@ using emulator::wait_for_earlier_kernels;
 inline u32 thread_index() { return emulator::place().thread; }
 inline u32 block_index() { return emulator::place().block; }
 inline u32 grid_blocks() { return emulator::place().blocks; }
-inline void sync_threads(u32 threads) { emulator::meet_block(threads, false); }
-inline bool sync_threads_any(u32 threads, u32 vote) { return emulator::meet_block(threads, vote); }
+inline void sync_threads(u32 threads) { emulator::sync_block(threads, false); }
+inline bool sync_threads_any(u32 threads, u32 vote) { return emulator::sync_block(threads, vote); }
 inline u32 shuffle_xor(u32 value, u32 lanes) {
-  return emulator::meet_warp(value)[thread_index() % kWarp ^ lanes];
+  return emulator::sync_warp(value)[thread_index() % kWarp ^ lanes];
 }
 
 inline u32 warp_max(u32 value) {
-  const u32* values = emulator::meet_warp(value);
+  const u32* values = emulator::sync_warp(value);
   for (u32 lane = 0; lane < kWarp; ++lane) value = values[lane] > value ? values[lane] : value;
   return value;
 }
@@ -86,7 +86,7 @@ inline void store(Pack* to, const Pack& pack, bool wanted) {
 }
 
 template <class T>
-T settled(T value) {
+T materialize(T value) {
   return value;
 }
 
@@ -112,7 +112,7 @@ inline u32 fetch_increment(u32* counter) {
 
 using SharedAddress = char*;
 
-inline SharedAddress kept(SharedAddress address) { return address; }
+inline SharedAddress keep_in_register(SharedAddress address) { return address; }
 inline SharedAddress own_shared(void* object) { return static_cast<char*>(object); }
 
 inline SharedAddress shared_of(u32 block, void* object) {
@@ -126,18 +126,18 @@ inline void store_shared(SharedAddress to, u32 value, bool wanted) {
   if (wanted) *reinterpret_cast<u32*>(to) = value;
 }
 
-// A mailbox counts the words that are missing, and one more until it is told how many to expect.
-inline int& missing_words(SharedAddress mailbox) { return *reinterpret_cast<int*>(mailbox); }
-inline void mailbox_open(SharedAddress mailbox) { missing_words(mailbox) = 1; }
-inline void mailbox_expect(SharedAddress mailbox, u32 words) { missing_words(mailbox) += words - 1; }
+// An mbarrier counts the words that are missing, and one more until it is told how many to expect.
+inline int& missing_words(SharedAddress mbarrier) { return *reinterpret_cast<int*>(mbarrier); }
+inline void mbarrier_init(SharedAddress mbarrier) { missing_words(mbarrier) = 1; }
+inline void mbarrier_expect(SharedAddress mbarrier, u32 words) { missing_words(mbarrier) += words - 1; }
 
-inline void mailbox_send(SharedAddress mailbox, SharedAddress slot, u32 value, bool wanted) {
+inline void mbarrier_send(SharedAddress mbarrier, SharedAddress slot, u32 value, bool wanted) {
   store_shared(slot, value, wanted);
-  missing_words(mailbox) -= wanted;
+  missing_words(mbarrier) -= wanted;
 }
 
-inline bool mailbox_complete(SharedAddress mailbox) {
-  if (missing_words(mailbox) == 0) return true;
+inline bool mbarrier_try_wait(SharedAddress mbarrier) {
+  if (missing_words(mbarrier) == 0) return true;
   pause();
   return false;
 }
@@ -147,7 +147,7 @@ inline u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 inline float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float reciprocal_of_normal(float value) { return 1.0f / value; }
 inline float inverse_square_root(float value) { return 1.0f / __builtin_sqrtf(value); }
-inline float larger_magnitude(float a, float b) {
+inline float max_magnitude(float a, float b) {
   const u32 first = bits_of(a) & 0x7fffffff, second = bits_of(b) & 0x7fffffff;
   return float_of(first < second ? second : first);
 }
@@ -179,7 +179,7 @@ inline void multicast_store(Pack* to_all, const Pack& pack, bool wanted) {
   if (wanted) emulator::multicast_store(to_all, pack);
 }
 
-// A switch promises no order. This one adds from the last rank down, so that nothing comes to rely on one.
+// NVSwitch promises no order. This one adds from the last rank down, so that nothing comes to rely on one.
 template <class Low, class High, class Word>
 Pack multicast_sum(const Pack* all, Low low, High high, Word word) {
   Pack replicas[72], sum;
@@ -208,4 +208,4 @@ inline Pack multicast_sum_fp32(const Pack* all) {
   return multicast_sum(all, float_of, float_of, [](float sum, float) { return bits_of(sum); });
 }
 
-}  // namespace ptx
+}  // namespace tpfuse::ptx

@@ -21,7 +21,7 @@
 #include <thread>
 #include <vector>
 
-namespace emulator {
+namespace tpfuse::emulator {
 namespace {
 
 constexpr size_t kStackBytes = 64 << 10;
@@ -83,7 +83,7 @@ std::map<const char*, Multicast> multicasts;
 std::vector<Fiber*> spare_fibers;
 Fiber* current;
 jmp_buf scheduler;
-std::mt19937_64 dice;
+std::mt19937_64 rng;
 bool seeded, progressed;
 u64 virtual_ns = 1;
 
@@ -104,7 +104,7 @@ void wake(std::vector<Fiber*>& fibers) {
   fibers.clear();
 }
 
-void meet(Barrier& barrier, u32 expected, bool waits = true) {
+void arrive(Barrier& barrier, u32 expected, bool waits = true) {
   progressed = true;
   if (++barrier.arrived == expected) {
     barrier.arrived = 0;
@@ -130,9 +130,9 @@ void drain(Block& block) {
 }
 
 void land_some(Block& block) {
-  const u64 odds = 1 + dice() % 4;
+  const u64 odds = 1 + rng() % 4;
   std::erase_if(block.in_flight,
-                [&](const Store& store) { return dice() % odds == 0 && (land(store), true); });
+                [&](const Store& store) { return rng() % odds == 0 && (land(store), true); });
 }
 
 // A fiber outlives its thread: making one costs system calls, and reusing it does not.
@@ -184,8 +184,8 @@ void step(Block& block) {
   wake(block.polling);
   while (!block.runnable.empty()) {
     if (seeded) {
-      if (dice() % 512 == 0) return;
-      std::swap(block.runnable[dice() % block.runnable.size()], block.runnable.back());
+      if (rng() % 512 == 0) return;
+      std::swap(block.runnable[rng() % block.runnable.size()], block.runnable.back());
     }
     Fiber* fiber = block.runnable.back();
     block.runnable.pop_back();
@@ -206,8 +206,8 @@ void step(Stream& stream) {
   for (Launch* launch : {next, &first}) {
     if (!launch) continue;
     for (Block& block : launch->blocks) {
-      if (!seeded || dice() % 4) step(block);
-      if (seeded && dice() % 2) land_some(block);
+      if (!seeded || rng() % 4) step(block);
+      if (seeded && rng() % 2) land_some(block);
     }
   }
   if (first.running) return;
@@ -250,7 +250,7 @@ void send(void* to, const void* from, u32 bytes, u32 unit) {
   }
 }
 
-// Calls `visit` with the pack's address in each replica. The switch does that, so it counts as one access.
+// Calls `visit` with the pack's address in each replica. NVSwitch does that, so it counts as one access.
 template <class Visit>
 void for_each_replica(const Pack* all, Visit visit) {
   check_alignment(all, sizeof(Pack));
@@ -269,23 +269,23 @@ void for_each_replica(const Pack* all, Visit visit) {
 const Place& place() { return current->place; }
 void* shared_memory(u32 block) { return launch().blocks[block].shared; }
 u32 cluster_start() { return place().block / launch().cluster * launch().cluster; }
-void sync_cluster() { meet(launch().blocks[cluster_start()].cluster, launch().cluster * launch().threads); }
-void pass_counting_barrier(u32 threads, bool waits) { meet(current->block->counting, threads, waits); }
+void sync_cluster() { arrive(launch().blocks[cluster_start()].cluster, launch().cluster * launch().threads); }
+void pass_counting_barrier(u32 threads, bool waits) { arrive(current->block->counting, threads, waits); }
 void let_next_kernel_start() { ++launch().triggered; }
 
-const u32* meet_warp(u32 word) {
+const u32* sync_warp(u32 word) {
   Barrier& barrier = current->block->warps[place().thread / kWarp];
   u32* words = current->block->words[place().thread / kWarp][barrier.round % 2];
   words[place().thread % kWarp] = word;
-  meet(barrier, kWarp);
+  arrive(barrier, kWarp);
   return words;
 }
 
-bool meet_block(u32 threads, bool vote) {
+bool sync_block(u32 threads, bool vote) {
   Block& block = *current->block;
   bool& any = block.votes[block.barrier.round % 2];
   any = vote || (block.barrier.arrived && any);
-  meet(block.barrier, threads);
+  arrive(block.barrier, threads);
   return any;
 }
 
@@ -331,9 +331,10 @@ void pause() {
   suspend();
 }
 
-}  // namespace emulator
+}  // namespace tpfuse::emulator
 
-using namespace emulator;
+using namespace tpfuse;
+using namespace tpfuse::emulator;
 
 // `delay_ns` keeps the stream idle before this kernel, as a late rank would.
 extern "C" void emulator_enqueue(u64 stream, void (*kernel)(const void*), const void* params,
@@ -347,14 +348,14 @@ extern "C" void emulator_enqueue(u64 stream, void (*kernel)(const void*), const 
 // Runs every stream to its end. A seed of zero means unseeded.
 extern "C" void emulator_run(u64 seed) {
   seeded = seed != 0;
-  dice.seed(seed);
+  rng.seed(seed);
   for (u32 idle_rounds = 0;;) {
     progressed = false;
     bool busy = false;
     for (auto& [_, stream] : streams) {
       if (stream.launches.empty()) continue;
       busy = true;
-      if (!seeded || dice() % 4) step(stream);
+      if (!seeded || rng() % 4) step(stream);
     }
     if (!busy) return;
     idle_rounds = progressed ? 0 : idle_rounds + 1;

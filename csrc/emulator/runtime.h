@@ -3,7 +3,7 @@
 
 #include <types.cuh>
 
-namespace emulator {
+namespace tpfuse::emulator {
 
 struct Place {
   u32 thread, block, blocks;
@@ -13,8 +13,8 @@ const Place& place();
 void* shared_memory(u32 block);
 
 // Barriers. Each thread brings a word; a warp's threads get all of them, a block's whether any was set.
-const u32* meet_warp(u32 word);
-bool meet_block(u32 threads, bool vote);
+const u32* sync_warp(u32 word);
+bool sync_block(u32 threads, bool vote);
 void pass_counting_barrier(u32 threads, bool waits);
 void sync_cluster();
 u32 cluster_start();
@@ -33,4 +33,4 @@ u32 multicast_load(const Pack* all, Pack* replicas, u32 room);
 u64 nanoseconds();
 void pause();
 
-}  // namespace emulator
+}  // namespace tpfuse::emulator

@@ -2,13 +2,15 @@
 // them in rank order and codes the sum; every rank, the owner too, decodes that. So all get the same bits.
 //
 // The buffer's two halves are those of two_shot_push.cuh. Codes can be any bits, so they go to the peers'
-// pull buffers, and a meeting guards each hop (meeting.cuh). A rank may write there before it has heard from
+// pull buffers, and a barrier guards each hop (meeting.cuh). A rank may write there before it has heard from
 // that peer in this call, because all ranks have ended the call that last used this buffer (call.cuh).
 #pragma once
 
 #include <codec.cuh>
 #include <exchange/meeting.cuh>
 #include <tile.cuh>
+
+namespace tpfuse {
 
 template <class S>
 class Compressed {
@@ -20,35 +22,35 @@ class Compressed {
   DEVICE explicit Compressed(const Params& params)
       : params_(params), second_half_(ceil_div(params.rows * Tile<S>::kRowSpans, kWorld) * kWorld) {}
 
-  template <class Source, class Sink>
-  DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) const {
+  template <class Prologue, class Epilogue>
+  DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) const {
     Call<S> call(params_);
-    call.greet(tile.row());
-    call.check_in(tile.row());
-    send_parts(call, source, tile);
-    Meeting<S>::meet(call, kInputReady);
+    call.send_header(tile.row());
+    call.begin(tile.row());
+    send_parts(call, prologue, tile);
+    Barrier<S>::sync(call, kInputReady);
     if (!call.failed()) send_sums(call, tile);
-    Meeting<S>::meet(call, kDoneReading);
+    Barrier<S>::sync(call, kDoneReading);
     do {
       Packs<S> packs;
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-        packs[v] = tile.holds(v) ? all_ones() : Pack{};
+        packs[v] = tile.holds(v) ? sentinel() : Pack{};
         if (!tile.holds(v) || call.failed()) continue;
         const Span sum(slot(call, params_.own_workspace, second_half_ + tile.span(v)));
         Values<Dtype> values;
         UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[i] = sum[i];
         packs[v] = round_to<Dtype>(values);
       }
-      sink.consume(tile, packs, sink.prefetch(tile), [] {});
+      epilogue.consume(tile, packs, epilogue.prefetch(tile), [] {});
     } while (tile.advance());
     call.finish();
   }
 
  private:
-  template <class Source>
-  DEVICE void send_parts(const Call<S>& call, const Source& source, Tile<S> tile) const {
+  template <class Prologue>
+  DEVICE void send_parts(const Call<S>& call, const Prologue& prologue, Tile<S> tile) const {
     do {
-      const Packs<S> packs = read(source, tile);
+      const Packs<S> packs = read(prologue, tile);
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         const Span part(widen<Dtype>(tile.holds(v) ? packs[v] : Pack{}));
         const u32 owner = tile.span(v) % kWorld;
@@ -85,3 +87,5 @@ class Compressed {
   const Params& params_;
   const u32 second_half_;
 };
+
+}  // namespace tpfuse

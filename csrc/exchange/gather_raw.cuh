@@ -1,24 +1,26 @@
 // All-gather of any bytes. No word can be set aside to mark an empty slot, so the shards go to the peers'
-// pull buffers, and one meeting guards them (meeting.cuh). A rank may write there before it has heard from
+// pull buffers, and one barrier guards them (meeting.cuh). A rank may write there before it has heard from
 // that peer in this call, because all ranks have ended the call that last used this buffer (call.cuh).
 #pragma once
 
 #include <exchange/meeting.cuh>
 #include <exchange/shards.cuh>
 
+namespace tpfuse {
+
 template <class S>
 class GatherRaw {
  public:
   DEVICE explicit GatherRaw(const Params& params) : params_(params) {}
 
-  template <class Source, class Sink>
-  DEVICE void run(const Source& source, Sink&, const Tile<S>& first) const {
+  template <class Prologue, class Epilogue>
+  DEVICE void run(const Prologue& prologue, Epilogue&, const Tile<S>& first) const {
     Call<S> call(params_);
-    call.greet(first.row());
-    call.check_in(first.row());
+    call.send_header(first.row());
+    call.begin(first.row());
     Tile<S> sent = first, received = first;
     do {
-      const Packs<S> packs = source.prefetch(sent);
+      const Packs<S> packs = prologue.prefetch(sent);
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         if (!sent.holds(v)) continue;
         for (u32 step = 1; step < S::kWorld; ++step) {
@@ -28,8 +30,8 @@ class GatherRaw {
         params_.sum_out[Shards<S>(params_, sent, v).offset(call.rank())] = packs[v];
       }
     } while (sent.advance());
-    Meeting<S>::signal(call, kInputReady);
-    Meeting<S>::template await<true>(call, kInputReady);
+    Barrier<S>::signal(call, kInputReady);
+    Barrier<S>::template await<true>(call, kInputReady);
     do {
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         if (!received.holds(v)) continue;
@@ -37,7 +39,7 @@ class GatherRaw {
         for (u32 sender = 0; sender < S::kWorld; ++sender) {
           if (sender == call.rank()) continue;
           const Pack* const from = slot(call, params_.own_workspace, received.span(v), sender);
-          params_.sum_out[shards.offset(sender)] = call.failed() ? all_ones() : ptx::load_system(from);
+          params_.sum_out[shards.offset(sender)] = call.failed() ? sentinel() : ptx::load_system(from);
         }
       }
     } while (received.advance());
@@ -52,3 +54,5 @@ class GatherRaw {
 
   const Params& params_;
 };
+
+}  // namespace tpfuse

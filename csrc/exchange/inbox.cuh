@@ -1,9 +1,9 @@
-// Pushing with the data as its own flag.
+// A Lamport buffer: peers push data into it, and the data is its own flag.
 //
-// An empty slot holds all ones. A sender replaces that word, a NaN, with another NaN, so a slot has arrived
-// once none of its four words is all ones. Each word is one relaxed access at system scope and vouches only
-// for itself, so nothing needs ordering and a pack may land in pieces. The receiver empties a slot after
-// reading it; call.cuh shows why nobody writes there again before that has landed.
+// An empty slot holds the sentinel, all ones. A sender replaces that word, a NaN, with another NaN, so a slot
+// has arrived once none of its four words is the sentinel. Each word is one relaxed access at system scope
+// and guards no other, so nothing needs ordering and a pack may land in pieces. The receiver empties a slot
+// after reading it; call.cuh shows why nobody writes there again before that has landed.
 //
 // A multicast store lands on its sender too, who must await and empty that slot like any other. It goes
 // through an alias of the address that is polled and emptied, so an alias fence stands between accesses that
@@ -13,20 +13,22 @@
 
 #include <call.cuh>
 
+namespace tpfuse {
+
 template <class S, bool kMulticast = false>
-class Inbox {
+class LamportBuffer {
  public:
-  DEVICE explicit Inbox(Call<S>& call) : call_(call) {
+  DEVICE explicit LamportBuffer(Call<S>& call) : call_(call) {
     if constexpr (kMulticast) ptx::fence_aliases();
   }
 
-  static DEVICE Pack sendable(Pack pack) {
+  static DEVICE Pack without_sentinel(Pack pack) {
     UNROLL for (u32 w = 0; w < 4; ++w) pack.word[w] = ptx::minimum(pack.word[w], ~1u);
     return pack;
   }
 
   // A buffer is an array of spans. This is the thread's slot in one of its own.
-  DEVICE Pack* slot(u32 span) const { return ptx::settled(at(call_.params().own_workspace, span)); }
+  DEVICE Pack* slot(u32 span) const { return ptx::materialize(at(call_.params().own_workspace, span)); }
 
   // Whether what `sender` sends to all comes through this rank's buffer.
   DEVICE bool is_awaited(u32 sender) const { return kMulticast || sender != call_.rank(); }
@@ -45,7 +47,7 @@ class Inbox {
     }
   }
 
-  // Fills each of `packs` that is all ones from the same lane of the spans that start at `slots`, where
+  // Fills each of `packs` that is the sentinel from the same lane of the spans that start at `slots`, where
   // `sender(i)` puts it. After a failure, what has not come stays NaN.
   template <u32 kCount, class Sender>
   DEVICE void receive(Array<Pack, kCount>& packs, const Pack* slots, Sender sender) {
@@ -70,7 +72,7 @@ class Inbox {
   DEVICE Array<Pack, kCount> receive_from(u32 first, const Pack* slots, const Pack& own) {
     Array<Pack, kCount> parts;
     UNROLL for (u32 i = 0; i < kCount; ++i) {
-      parts[i] = first + i < S::kWorld && is_awaited(first + i) ? all_ones() : own;
+      parts[i] = first + i < S::kWorld && is_awaited(first + i) ? sentinel() : own;
     }
     receive(parts, slots + first * kWarp, [&](u32 i) { return first + i; });
     return parts;
@@ -79,11 +81,11 @@ class Inbox {
   // The sum of all ranks' packs, in rank order.
   DEVICE Pack receive_sum(const Pack* slots, const Pack& own) {
     using Dtype = typename S::Dtype;
-    if constexpr (S::kWorld <= kHeldRanks) {
+    if constexpr (S::kWorld <= kRanksPerPass) {
       return sum_in_order<Dtype, S::kWorld>(receive_from<S::kWorld>(0, slots, own).item);
     } else {
-      return sum_in_turns<Dtype, S::kWorld>(
-          [&](u32 first) { return receive_from<kHeldRanks>(first, slots, own); });
+      return sum_in_passes<Dtype, S::kWorld>(
+          [&](u32 first) { return receive_from<kRanksPerPass>(first, slots, own); });
     }
   }
 
@@ -91,12 +93,12 @@ class Inbox {
   template <u32 kCount, class Received>
   static DEVICE void clear(Pack* slots, Received was_received) {
     if constexpr (kMulticast) ptx::fence_aliases();
-    UNROLL for (u32 i = 0; i < kCount; ++i) ptx::store_system(slots + i * kWarp, all_ones(), was_received(i));
+    UNROLL for (u32 i = 0; i < kCount; ++i) ptx::store_system(slots + i * kWarp, sentinel(), was_received(i));
   }
 
  private:
   static DEVICE bool is_missing(const Pack& pack) {
-    return larger(larger(pack.word[0], pack.word[1]), larger(pack.word[2], pack.word[3])) == ~0u;
+    return max(max(pack.word[0], pack.word[1]), max(pack.word[2], pack.word[3])) == ~0u;
   }
 
   DEVICE Pack* at(char* workspace, u32 span) const {
@@ -106,3 +108,5 @@ class Inbox {
 
   Call<S>& call_;
 };
+
+}  // namespace tpfuse

@@ -1,22 +1,25 @@
-// The flags by which a block meets the same block of every other rank. They guard the pull buffers.
+// A barrier between a block and the same block of every other rank. It guards the pull buffers.
 //
-// To meet, a block passes a barrier, then one thread a peer stores the epoch to that peer with release order
-// and polls its own flag with acquire order, then the block passes a second barrier. Barrier, release,
-// acquire, barrier is a chain of synchronisation at system scope: all that a block did before it, and all
-// that earlier kernels of its stream did, happens before all that its partners do after it.
-// A flag has one writer. Where a call meets twice, the two stages alternate, so a flag is never overwritten
-// before it was seen: a rank announces its next input only after every block of every peer has said that it
-// is done with this one. Where a call meets once, a peer may be one call ahead (call.cuh), and its later
-// release vouches for the earlier data too.
+// The block's threads synchronise. Then one thread per peer stores the epoch to that peer's flag with release
+// order, and polls its own flag with acquire order. Then the threads synchronise again. That is a chain of
+// synchronisation at system scope: all that a block did before it, and all that earlier kernels of its stream
+// did, happens before all that its partners do after it.
+//
+// A flag has one writer. Where a call has two barriers, their stages alternate, so a flag is never
+// overwritten before it was seen: a rank announces its next input only after every block of every peer has
+// said that it is done with this one. Where a call has one, a peer may be one call ahead (call.cuh), and its
+// later release covers the earlier data too.
 #pragma once
 
 #include <call.cuh>
 
+namespace tpfuse {
+
 enum Stage : u32 { kInputReady, kDoneReading };
 
 template <class S>
-class Meeting {
-  static_assert(!S::kSteward);
+class Barrier {
+  static_assert(!S::kControlWarp);
 
  public:
   static DEVICE void signal(Call<S>& call, Stage stage) {
@@ -26,14 +29,14 @@ class Meeting {
     });
   }
 
-  template <bool kIsOnlyMeeting = false>
+  template <bool kIsOnlyBarrier = false>
   static DEVICE void await(Call<S>& call, Stage stage, u32 block = ptx::block_index()) {
     const bool has_signalled = !call.failed();
     for_each_peer(call, [&](u32 peer) {
       const u64* flag = &call.own_control().flags[block][stage][peer];
       const auto has_come = [&] {
         const u64 seen = ptx::load_acquire(flag);
-        return seen == token(call) || (kIsOnlyMeeting && seen == token(call, 1));
+        return seen == token(call) || (kIsOnlyBarrier && seen == token(call, 1));
       };
       call.wait(has_come, [&] { return peer; });
     });
@@ -48,7 +51,7 @@ class Meeting {
     }
   }
 
-  static DEVICE void meet(Call<S>& call, Stage stage) {
+  static DEVICE void sync(Call<S>& call, Stage stage) {
     signal(call, stage);
     await(call, stage);
   }
@@ -70,3 +73,5 @@ class Meeting {
   // Never zero, as a fresh flag is; and with 52 bits of epoch, never what an idle block's flag still holds.
   static DEVICE u64 token(const Call<S>& call, u32 calls_on = 0) { return call.epoch(calls_on) + 1; }
 };
+
+}  // namespace tpfuse

@@ -1,17 +1,21 @@
-// No exchange: a source before the backend's allreduce, or a sink after it.
+// No exchange: a prologue before the backend's allreduce, or a epilogue after it.
 #pragma once
 
 #include <tile.cuh>
+
+namespace tpfuse {
 
 template <class S>
 struct NoExchange {
   DEVICE explicit NoExchange(const Params&) {}
 
-  template <class Source, class Sink>
-  DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) const {
+  template <class Prologue, class Epilogue>
+  DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) const {
     do {
-      const auto operands = sink.prefetch(tile);
-      sink.consume(tile, read(source, tile), operands, [] {});
+      const auto operands = epilogue.prefetch(tile);
+      epilogue.consume(tile, read(prologue, tile), operands, [] {});
     } while (tile.advance());
   }
 };
+
+}  // namespace tpfuse

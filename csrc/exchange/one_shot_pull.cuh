@@ -1,23 +1,25 @@
-// Every rank reads every other's whole input: (W-1)N bytes a rank. The closing handshake keeps a rank from
+// Every rank reads every other's whole input: (W-1)N bytes per rank. The closing handshake keeps a rank from
 // overwriting an input that a peer still reads. meeting.cuh has the protocol's argument.
 #pragma once
 
 #include <exchange/pull.cuh>
+
+namespace tpfuse {
 
 template <class S>
 class OneShotPull : Pull<S> {
  public:
   DEVICE explicit OneShotPull(const Params& params) : Pull<S>(params) {}
 
-  template <class Source, class Sink>
-  DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) {
+  template <class Prologue, class Epilogue>
+  DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) {
     constexpr u32 kBatch = kGatherBatch<S>;
     Call<S> call(this->params_);
-    this->share_inputs(call, source, tile);
+    this->share_inputs(call, prologue, tile);
     do {
-      const auto operands = sink.prefetch(tile);
+      const auto operands = epilogue.prefetch(tile);
       Packs<S> packs;
-      UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = all_ones();
+      UNROLL for (u32 v = 0; v < S::kPacks; ++v) packs[v] = sentinel();
       if (!call.failed()) {
         UNROLL for (u32 first = 0; first < S::kPacks; first += kBatch) {
           const auto sums = this->template gather<kBatch>(
@@ -27,10 +29,12 @@ class OneShotPull : Pull<S> {
         }
       }
       // Before the last row's stores, which the release would have to wait for.
-      if (tile.is_last()) Meeting<S>::signal(call, kDoneReading);
-      sink.consume(tile, packs, operands, [] {});
+      if (tile.is_last()) Barrier<S>::signal(call, kDoneReading);
+      epilogue.consume(tile, packs, operands, [] {});
     } while (tile.advance());
-    Meeting<S>::await(call, kDoneReading);
+    Barrier<S>::await(call, kDoneReading);
     call.finish();
   }
 };
+
+}  // namespace tpfuse

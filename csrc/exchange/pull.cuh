@@ -1,12 +1,14 @@
 // What the pulls share: where each rank's input lies, and when it may be read.
 //
 // An input is either registered, and read where the caller has it, or staged in the rank's pull buffer.
-// A block reads only what the same block of other ranks has staged, so only those blocks meet. meeting.cuh
-// has the argument.
+// A block reads only what the same block of other ranks has staged, so only those blocks synchronise.
+// meeting.cuh has the argument.
 #pragma once
 
 #include <exchange/meeting.cuh>
 #include <tile.cuh>
+
+namespace tpfuse {
 
 template <class S>
 class Pull {
@@ -26,10 +28,10 @@ class Pull {
 
  protected:
   // Returns once `gather` may read this block's part of every rank's input.
-  template <class Source>
-  DEVICE void share_inputs(Call<S>& call, const Source& source, const Tile<S>& first) {
-    call.greet(first.row());
-    call.check_in(first.row());
+  template <class Prologue>
+  DEVICE void share_inputs(Call<S>& call, const Prologue& prologue, const Tile<S>& first) {
+    call.send_header(first.row());
+    call.begin(first.row());
     is_registered_ = inputs_[0];
     if (is_registered_) {
       UNROLL for (u32 rank = 0; rank < kKept; ++rank) inputs_[rank] += start_;
@@ -37,7 +39,7 @@ class Pull {
       UNROLL for (u32 rank = 0; rank < kKept; ++rank) inputs_[rank] = buffer(call, call.workspace(rank));
       Tile<S> tile = first;
       do {
-        const Packs<S> packs = read(source, tile);
+        const Packs<S> packs = read(prologue, tile);
         UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
           ptx::store_system(own_buffer(call) + tile.position(v), packs[v], tile.holds(v) && !call.failed());
         }
@@ -45,15 +47,15 @@ class Pull {
     }
     // Earlier kernels wrote all of a registered input, so one block's release, a costly thing, covers it.
     const u32 announcer = is_registered_ ? 0 : ptx::block_index();
-    if (announcer == ptx::block_index()) Meeting<S>::signal(call, kInputReady);
-    Meeting<S>::await(call, kInputReady, announcer);
+    if (announcer == ptx::block_index()) Barrier<S>::signal(call, kInputReady);
+    Barrier<S>::await(call, kInputReady, announcer);
   }
 
   // The sums over all ranks at `position(i)`, or zeros where `wanted(i)` is false.
   template <u32 kCount, class Position, class Wanted>
   DEVICE Array<Pack, kCount> gather(const Call<S>& call, Position position, Wanted wanted) const {
     Array<Pack, kCount> sums = {};
-    if constexpr (S::kWorld <= kHeldRanks) {
+    if constexpr (S::kWorld <= kRanksPerPass) {
       Array<Pack, kCount * S::kWorld> parts = {};
       UNROLL for (u32 i = 0; i < kCount * S::kWorld; ++i) {
         if (wanted(i / S::kWorld))
@@ -65,9 +67,9 @@ class Pull {
     } else {
       UNROLL for (u32 i = 0; i < kCount; ++i) {
         if (!wanted(i)) continue;
-        sums[i] = sum_in_turns<typename S::Dtype, S::kWorld>([&](u32 first) {
-          Array<Pack, kHeldRanks> parts = {};
-          UNROLL for (u32 part = 0; part < kHeldRanks; ++part) {
+        sums[i] = sum_in_passes<typename S::Dtype, S::kWorld>([&](u32 first) {
+          Array<Pack, kRanksPerPass> parts = {};
+          UNROLL for (u32 part = 0; part < kRanksPerPass; ++part) {
             if (first + part < S::kWorld)
               parts[part] = ptx::load_system(input(call, first + part) + position(i));
           }
@@ -88,7 +90,7 @@ class Pull {
 
  private:
   // A wide group's addresses do not fit in registers, and are looked up as they are needed.
-  static constexpr u32 kKept = S::kWorld <= kHeldRanks ? S::kWorld : 1;
+  static constexpr u32 kKept = S::kWorld <= kRanksPerPass ? S::kWorld : 1;
 
   DEVICE const Pack* input(const Call<S>& call, u32 rank) const {
     if (is_registered_) return reinterpret_cast<const Pack*>(params_.registered[rank]) + start_;
@@ -99,3 +101,5 @@ class Pull {
   i64 start_ = 0;  // of this launch's rows, in a registered input
   bool is_registered_;
 };
+
+}  // namespace tpfuse

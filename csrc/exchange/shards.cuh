@@ -6,6 +6,8 @@
 
 #include <tile.cuh>
 
+namespace tpfuse {
+
 template <class S>
 class Shards {
  public:
@@ -21,3 +23,5 @@ class Shards {
   u32 run_;
   u64 start_;
 };
+
+}  // namespace tpfuse

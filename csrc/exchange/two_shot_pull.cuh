@@ -1,5 +1,5 @@
 // Each span has an owner, who reads it from all and leaves the sum in its own pull buffer, where all read it:
-// 2N(W-1)/W bytes a rank.
+// 2N(W-1)/W bytes per rank.
 //
 // Inputs are read only in the first pass, so the flags that announce the sums are also the done-reading
 // handshake. A sum may replace its owner's staged input, since nobody else reads that span. The sums
@@ -9,21 +9,23 @@
 
 #include <exchange/pull.cuh>
 
-template <class S, bool kInSwitch = false>
+namespace tpfuse {
+
+template <class S, bool kNvls = false>
 class TwoShotPull : Pull<S> {
  public:
   DEVICE explicit TwoShotPull(const Params& params) : Pull<S>(params) {}
 
-  template <class Source, class Sink>
-  DEVICE void run(const Source& source, Sink& sink, Tile<S> tile) {
+  template <class Prologue, class Epilogue>
+  DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) {
     Call<S> call(this->params_);
-    this->share_inputs(call, source, tile);
-    if constexpr (kInSwitch) ptx::fence_aliases();
+    this->share_inputs(call, prologue, tile);
+    if constexpr (kNvls) ptx::fence_aliases();
     if (!call.failed()) add_up_own_spans(call, tile);
-    Meeting<S>::signal(call, kDoneReading);
-    auto next_operands = sink.prefetch(tile);
-    Meeting<S>::await(call, kDoneReading);
-    if constexpr (kInSwitch) ptx::fence_aliases();
+    Barrier<S>::signal(call, kDoneReading);
+    auto next_operands = epilogue.prefetch(tile);
+    Barrier<S>::await(call, kDoneReading);
+    if constexpr (kNvls) ptx::fence_aliases();
 
     // The next row's loads are in flight while this one is consumed.
     u32 span = ptx::thread_index() / kWarp * S::kPacks;
@@ -34,9 +36,9 @@ class TwoShotPull : Pull<S> {
       const bool has_next = next.advance();
       if (has_next) {
         next_sums = read_sums(call, next, span += kBlockSpans);
-        next_operands = sink.prefetch(next);
+        next_operands = epilogue.prefetch(next);
       }
-      sink.consume(tile, sums, operands, [] {});
+      epilogue.consume(tile, sums, operands, [] {});
       if (!has_next) break;
     }
     call.finish();
@@ -51,8 +53,8 @@ class TwoShotPull : Pull<S> {
     Packs<S> packs;
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       const u32 owner = (span + v + ptx::block_index()) % S::kWorld;
-      const Pack* sums = this->buffer(call, kInSwitch ? this->params_.own_workspace : call.workspace(owner));
-      packs[v] = tile.holds(v) ? all_ones() : Pack{};
+      const Pack* sums = this->buffer(call, kNvls ? this->params_.own_workspace : call.workspace(owner));
+      packs[v] = tile.holds(v) ? sentinel() : Pack{};
       if (tile.holds(v) && !call.failed()) packs[v] = ptx::load_system(sums + tile.position(v));
     }
     return packs;
@@ -61,10 +63,10 @@ class TwoShotPull : Pull<S> {
   // Number a block's spans through all its rows: span s belongs to rank (s + block) mod W. The warps share
   // this rank's evenly, whichever of them will consume the sums.
   DEVICE void add_up_own_spans(const Call<S>& call, const Tile<S>& tile) const {
-    constexpr u32 kWorld = S::kWorld, kBatch = kInSwitch ? 4 : kGatherBatch<S>, kStep = kWarps * kWorld;
+    constexpr u32 kWorld = S::kWorld, kBatch = kNvls ? 4 : kGatherBatch<S>, kStep = kWarps * kWorld;
     const Params& params = this->params_;
     const auto row = [](u32 span) {
-      return ptx::block_index() / S::kTeam + span / kBlockSpans * Tile<S>::teams();
+      return ptx::block_index() / S::kBlocksPerRow + span / kBlockSpans * Tile<S>::row_stride();
     };
     const auto column = [](u32 span) {
       return Tile<S>::block_column() + span % kBlockSpans * kWarp + ptx::thread_index() % kWarp;
@@ -79,11 +81,11 @@ class TwoShotPull : Pull<S> {
         const u32 own = span + b * kStep;
         return row(own) < params.rows && tile.exists(row(own), column(own));
       };
-      if constexpr (kInSwitch) {
+      if constexpr (kNvls) {
         Pack* const all = this->buffer(call, params.multicast);
         Array<Pack, kBatch> sums = {};
         UNROLL for (u32 b = 0; b < kBatch; ++b) {
-          if (wanted(b)) sums[b] = S::Dtype::sum_in_switch(all + position(b));
+          if (wanted(b)) sums[b] = S::Dtype::nvls_sum(all + position(b));
         }
         UNROLL for (u32 b = 0; b < kBatch; ++b) ptx::multicast_store(all + position(b), sums[b], wanted(b));
       } else {
@@ -95,3 +97,5 @@ class TwoShotPull : Pull<S> {
     }
   }
 };
+
+}  // namespace tpfuse

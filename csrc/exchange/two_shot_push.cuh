@@ -1,5 +1,5 @@
 // Each span has an owner, who receives it from all, adds it up and sends the sum to all: two hops,
-// 2N(W-1)/W bytes a rank. Owning spans rather than rows shares out even a single token.
+// 2N(W-1)/W bytes per rank. Owning spans rather than rows shares out even a single token.
 //
 // The buffer has two halves. W spans in a row have W different owners, so in the first half an owner uses
 // their W places for its W senders. The second half takes each sum at the span's own place.
@@ -8,6 +8,8 @@
 
 #include <exchange/push.cuh>
 
+namespace tpfuse {
+
 template <class S>
 class TwoHops {
   static constexpr u32 kWorld = S::kWorld;
@@ -15,38 +17,38 @@ class TwoHops {
  public:
   DEVICE explicit TwoHops(Call<S>& call)
       : call_(call),
-        inbox_(call),
+        lamport_(call),
         second_half_(ceil_div(call.params().rows * Tile<S>::kRowSpans, kWorld) * kWorld) {}
 
-  // Leaves all ones in the packs whose sums will come from a peer.
+  // Leaves the sentinel in the packs whose sums will come from a peer.
   DEVICE void send(const Tile<S>& tile, Packs<S>& packs) const {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
-      packs[v] = inbox_.sendable(packs[v]);
-      inbox_.send(owner(tile, v), tile.span(v) - owner(tile, v) + call_.rank(), packs[v],
-                  is_foreign(tile, v));
-      if (is_foreign(tile, v)) packs[v] = all_ones();
+      packs[v] = lamport_.without_sentinel(packs[v]);
+      lamport_.send(owner(tile, v), tile.span(v) - owner(tile, v) + call_.rank(), packs[v],
+                    is_foreign(tile, v));
+      if (is_foreign(tile, v)) packs[v] = sentinel();
     }
   }
 
-  DEVICE void let_land() const {}
+  DEVICE void delay_first_poll() const {}
 
   DEVICE void relay(const Tile<S>& tile, Packs<S>& packs) {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       if (!tile.holds(v) || is_foreign(tile, v)) continue;
-      Pack* const slots = inbox_.slot(tile.span(v) - call_.rank());
-      packs[v] = inbox_.sendable(inbox_.receive_sum(slots, packs[v]));
-      inbox_.send_to_all(second_half_ + tile.span(v), packs[v]);
-      inbox_.template clear<kWorld>(slots, [&](u32 sender) { return sender != call_.rank(); });
+      Pack* const slots = lamport_.slot(tile.span(v) - call_.rank());
+      packs[v] = lamport_.without_sentinel(lamport_.receive_sum(slots, packs[v]));
+      lamport_.send_to_all(second_half_ + tile.span(v), packs[v]);
+      lamport_.template clear<kWorld>(slots, [&](u32 sender) { return sender != call_.rank(); });
     }
   }
 
   DEVICE void receive(const Tile<S>& tile, Packs<S>& packs) {
-    sums_ = inbox_.slot(second_half_ + tile.span(0));
-    inbox_.receive(packs, sums_, [&](u32 v) { return owner(tile, v); });
+    sums_ = lamport_.slot(second_half_ + tile.span(0));
+    lamport_.receive(packs, sums_, [&](u32 v) { return owner(tile, v); });
   }
 
   DEVICE void clear(const Tile<S>& tile) const {
-    inbox_.template clear<S::kPacks>(sums_, [&](u32 v) { return is_foreign(tile, v); });
+    lamport_.template clear<S::kPacks>(sums_, [&](u32 v) { return is_foreign(tile, v); });
   }
 
  private:
@@ -56,10 +58,12 @@ class TwoHops {
   }
 
   const Call<S>& call_;
-  Inbox<S> inbox_;
+  LamportBuffer<S> lamport_;
   const u32 second_half_;
   Pack* sums_;  // of the row that was last received
 };
 
 template <class S>
 using TwoShotPush = Push<S, TwoHops<S>>;
+
+}  // namespace tpfuse

@@ -100,13 +100,13 @@ class KernelSpec(NamedTuple):
             "Hidden": hidden,
             "Threads": geometry.threads,
             "Packs": geometry.packs,
-            "Team": geometry.team,
+            "BlocksPerRow": geometry.team,
             "TopK": source.top_k,
             "ScaleTileRows": SCALE_TILE_ROWS.get(sink.layout, 1),
         }
         switches = {
             "Loops": geometry.loops,
-            "Steward": geometry.steward,
+            "ControlWarp": geometry.steward,
             "Cluster": self.cluster > 1,
             "WideIndex": source.wide_index,
             "Weighted": source.weights is not None,
@@ -123,6 +123,7 @@ class KernelSpec(NamedTuple):
         lines = [
             f"#include <exchange/{self.exchange}.cuh>",
             "#include <kernel.cuh>",
+            "namespace tpfuse {",
             "namespace {",
             "struct Spec {",
             *(f"  using {name} = {DTYPES[value or dtype]};" for name, value in types.items()),
@@ -133,7 +134,8 @@ class KernelSpec(NamedTuple):
             "};",
             "}",
             f"KERNEL({self.name}, Params, {geometry.block}, {geometry.blocks_per_sm}, {cluster}) {{",
-            f"  collective<Spec, {_class_name(source.kind)}Source<Spec>, {exchange}<Spec>>(params);",
+            f"  collective<Spec, {_class_name(source.kind)}Prologue<Spec>, {exchange}<Spec>>(params);",
+            "}",
             "}",
         ]
         return "\n".join(lines) + "\n"

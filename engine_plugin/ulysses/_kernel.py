@@ -48,15 +48,17 @@ class AllToAllSpec(NamedTuple):
     def code(self) -> str:
         lines = [
             "#include <all_to_all/push.cuh>",
+            "namespace tpfuse {",
             "namespace {",
             "struct Spec {",
             f"  using Codec = {f'Fp8<{DTYPES[self.coded]}>' if self.coded else 'Raw'};",
             f"  static constexpr u32 kWorld = {self.world}, kThreads = {_THREADS}, kDepth = {_DEPTH};",
-            "  static constexpr bool kSteward = false, kLoops = true;",
+            "  static constexpr bool kControlWarp = false, kLoops = true;",
             "};",
             "}",
             f"KERNEL({self.name}, Params, {self.geometry.block}, {self.geometry.blocks_per_sm}, ) {{",
             "  AllToAll<Spec>::run(params);",
+            "}",
             "}",
         ]
         return "\n".join(lines) + "\n"

@@ -11,6 +11,7 @@ from engine_plugin.memory._cuda_driver import check
 
 SWEEP = """
 #include <ptx.cuh>
+using namespace tpfuse;
 extern "C" __global__ void sweep(unsigned long long* counts) {
   u32 tried = 0, reciprocals = 0, roots = 0;
   const u32 first = ptx::bits_of(0x1p-60f) + blockIdx.x * blockDim.x + threadIdx.x;

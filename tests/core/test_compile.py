@@ -160,7 +160,7 @@ def test_python_and_the_kernels_agree_on_the_layouts():
         "__builtin_offsetof(State, bytes) + sizeof(State::bytes)": _abi.STATE.size,
         "sizeof(Status)": len(_abi.Status._fields) * torch.int64.itemsize,
     }
-    code = "#include <params.cuh>\n" + "".join(
+    code = "#include <params.cuh>\nusing namespace tpfuse;\n" + "".join(
         f"static_assert({name} == {value});\n" for name, value in facts.items()
     )
     subprocess.run(

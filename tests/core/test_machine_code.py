@@ -57,11 +57,11 @@ PROBES = {
     "add(wide + threadIdx.x, value)": "REDG.E.ADD.64.STRONG.GPU",
     "*wide = fetch_increment(word)": "ATOMG.E.INC.STRONG.GPU",
     "store_shared(value, value, wanted)": "?STS",
-    "mailbox_open(value)": "SYNCS.EXCH.64",
+    "mbarrier_init(value)": "SYNCS.EXCH.64",
     "sync_cluster()": "UCGABAR_ARV UCGABAR_WAIT",
-    "mailbox_expect(value, 2)": "SYNCS.ARRIVE.TRANS64",
-    "mailbox_send(value, value + 8, value, wanted)": "?STAS",
-    "*word = mailbox_complete(value)": "SYNCS.PHASECHK.TRANS64.TRYWAIT",
+    "mbarrier_expect(value, 2)": "SYNCS.ARRIVE.TRANS64",
+    "mbarrier_send(value, value + 8, value, wanted)": "?STAS",
+    "*word = mbarrier_try_wait(value)": "SYNCS.PHASECHK.TRANS64.TRYWAIT",
 }
 
 
@@ -74,7 +74,9 @@ def probes(release, arch, ptx=PTX):
         f"const bool wanted = threadIdx.x < value; {call}; }}"
         for number, call in enumerate(PROBES)
     ]
-    code = "\n".join(["#include <ptx.cuh>", "using namespace ptx;", *kernels])
+    code = "\n".join(
+        ["#include <ptx.cuh>", "using namespace tpfuse;", "using namespace tpfuse::ptx;", *kernels]
+    )
     found = disassemble(compile_with(release, code, arch, {"ptx.cuh": ptx.encode()}))
     return {call: found[f"probe{number}"] for number, call in enumerate(PROBES)}
 

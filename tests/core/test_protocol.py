@@ -65,8 +65,8 @@ def test_epochs_wrap(epoch, strategy):
 FAULTS = {
     "a missing clear": (
         "exchange/inbox.cuh",
-        "all_ones(), was_received(i)",
-        "all_ones(), false",
+        "sentinel(), was_received(i)",
+        "sentinel(), false",
         "one_shot_push",
     ),
     "one buffer in place of two": ("call.cuh", "(2 * kind + parity())", "(2 * kind)", "one_shot_push"),
@@ -84,13 +84,13 @@ FAULTS = {
     ),
     "a read before the dependent-launch wait": (
         "kernel.cuh",
-        "  await_turn(params);\n  exchange",
+        "  wait_for_stream_order(params);\n  exchange",
         "  ptx::let_next_kernel_start();\n  exchange",
         "two_shot_push",
     ),
     "no done-reading handshake": (
         "exchange/one_shot_pull.cuh",
-        "Meeting<S>::await(call, kDoneReading);",
+        "Barrier<S>::await(call, kDoneReading);",
         "",
         "one_shot_pull",
     ),

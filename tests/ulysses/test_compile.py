@@ -50,7 +50,7 @@ def test_python_and_the_kernel_agree_on_the_layouts():
     facts["__builtin_offsetof(Route<3>, batch)"] = 2 * 3 * 4 * len(Box._fields)
     for name, index in {"x": _kernel._X, "index": _kernel._ROUTE, "sum_out": _kernel._OUT}.items():
         facts[f"__builtin_offsetof(Params, {name})"] = 8 * index
-    code = "#include <all_to_all/route.cuh>\n"
+    code = "#include <all_to_all/route.cuh>\nusing namespace tpfuse;\n"
     code += "".join(f"static_assert({name} == {value});\n" for name, value in facts.items())
     includes = [f"-I{shipped('csrc') / 'emulator'}", f"-I{shipped('csrc')}"]
     subprocess.run(
