@@ -23,12 +23,12 @@ from engine_plugin.strategies._shards import GATHER, SCATTER, result_shape
 # The open communicators, by name.
 communicators: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
-_SOURCES = {
+_PROLOGUES = {
     "all_reduce": "Tensor x",
     "moe_finalize": "Tensor rows, Tensor index, Tensor? weights, Tensor? shared, float routed_scale",
     "moe_reduce": "Tensor experts, Tensor scales, Tensor? shared, float routed_scale",
 }
-_SINK = (
+_EPILOGUE = (
     "Tensor? residual, Tensor? weight, float eps, str comm, float weight_bias=0.0, Tensor? bias=None, "
     'Tensor? pre_weight=None, str quant="", str quant_layout="", Tensor? quant_scale=None, '
     'str outputs="residual,norm"'
@@ -125,6 +125,6 @@ def _define_sharded(method: str) -> None:
 
 _define_sharded(GATHER)
 _define_sharded(SCATTER)
-for _method, _source in _SOURCES.items():
-    _define(_method, f"{_source}, str comm", "Tensor")
-    _define(f"{_method}_norm", f"{_source}, {_SINK}", "(Tensor, Tensor, Tensor, Tensor, Tensor)")
+for _method, _prologue in _PROLOGUES.items():
+    _define(_method, f"{_prologue}, str comm", "Tensor")
+    _define(f"{_method}_norm", f"{_prologue}, {_EPILOGUE}", "(Tensor, Tensor, Tensor, Tensor, Tensor)")

@@ -47,19 +47,19 @@ def call(
     out = {} if out is None else _checked(request, tensors, out)
 
     x, index, weights, shared, bias, pre_weight, residual, weight, quant_scale = tensors
-    source: tuple[object, ...] = (x,)
+    prologue: tuple[object, ...] = (x,)
     if request.method.startswith("moe_"):
         choices = (index,) if request.method.startswith("moe_finalize") else ()
-        source = (x, *choices, weights, shared, scalars.routed_scale)
+        prologue = (x, *choices, weights, shared, scalars.routed_scale)
     op = getattr(torch.ops.tpfuse, request.method)
     if request.method.endswith("_norm"):
-        sink = (residual, weight, scalars.eps, comm, scalars.weight_bias, bias, pre_weight)
+        epilogue = (residual, weight, scalars.eps, comm, scalars.weight_bias, bias, pre_weight)
         quant = (request.quant, request.layout, quant_scale)
-        returned = op(*source, *sink, *quant, ",".join(request.outputs), strategy)
+        returned = op(*prologue, *epilogue, *quant, ",".join(request.outputs), strategy)
         has_scale = "quant" in request.outputs and request.quant != "static_fp8"
         results = {name: returned[OUTPUTS.index(name)] for name in (*request.outputs, *["scale"] * has_scale)}
     else:
-        results = {"sum": op(*source, comm, strategy)}
+        results = {"sum": op(*prologue, comm, strategy)}
 
     for name, buffer in out.items():
         assume_same_shape(buffer, results[name])

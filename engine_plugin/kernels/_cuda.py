@@ -56,7 +56,7 @@ class CudaRuntime(Runtime):
                 function = check(
                     cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(binary)), spec.name.encode())
                 )
-                threads, wanted = spec.geometry.block, spec.geometry.blocks_per_sm
+                threads, wanted = spec.launch_config.block, spec.launch_config.blocks_per_sm
                 fits = check(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, 0))
             if fits < wanted:
                 raise RuntimeError(
@@ -68,7 +68,7 @@ class CudaRuntime(Runtime):
     def _prepare(self, function: Any, spec: Kernel, grid: int) -> Any:
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = spec.geometry.block, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = spec.launch_config.block, 1, 1
         if self._attributes:
             config.attrs, config.numAttrs = self._attributes, len(self._attributes)
         return [config, function, 0]  # the last is the stream that the config holds

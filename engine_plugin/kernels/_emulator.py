@@ -75,7 +75,7 @@ class EmulatedRuntime(Runtime):
         return getattr(_open_library(binary, ctypes.RTLD_LOCAL), spec.name)
 
     def _prepare(self, function: Any, spec: Kernel, grid: int) -> Any:
-        return function, grid, spec.geometry.block, spec.cluster
+        return function, grid, spec.launch_config.block, spec.cluster
 
     def enter_stream(self) -> bool:
         self.was_captured |= self.recording is not None

@@ -11,7 +11,7 @@ WARP = 32
 DTYPES = {torch.bfloat16: "Bf16", torch.float16: "Fp16", torch.float32: "Fp32"}
 
 
-class SourceSpec(NamedTuple):
+class PrologueSpec(NamedTuple):
     kind: str = "tensor"  # or "moe_finalize", or "moe_reduce"
     top_k: int = 0
     wide_index: bool = False
@@ -19,7 +19,7 @@ class SourceSpec(NamedTuple):
     shared: bool = False
 
 
-class SinkSpec(NamedTuple):
+class EpilogueSpec(NamedTuple):
     outputs: frozenset[str] = frozenset({"sum"})  # of "sum", "residual", "norm" and "quant"
     bias: bool = False
     pre_weight: torch.dtype | None = None
@@ -38,86 +38,89 @@ class Signature(NamedTuple):
 
     dtype: torch.dtype
     hidden: int = 0  # 0 for a plain allreduce, which sees no rows
-    source: SourceSpec = SourceSpec()
-    sink: SinkSpec = SinkSpec()
+    prologue: PrologueSpec = PrologueSpec()
+    epilogue: EpilogueSpec = EpilogueSpec()
 
     @property
     def row_packs(self) -> int:
         return self.hidden * self.dtype.itemsize // PACK_BYTES
 
 
-class Geometry(NamedTuple):
-    threads: int  # a block
-    packs: int  # a thread
-    team: int  # blocks a row
+class LaunchConfig(NamedTuple):
+    threads: int  # per block
+    packs: int  # per thread
+    blocks_per_row: int
     blocks_per_sm: int  # the compiler holds registers down so that this many fit
-    loops: bool  # over rows; if not, a launch has a team for every row, and a shorter critical path
-    steward: bool = False  # an extra warp a block keeps the books (csrc/call.cuh)
+    loops: bool  # over rows; if not, each row has blocks of its own, and the critical path is shorter
+    control_warp: bool = False  # an extra warp per block exchanges headers and counts (csrc/call.cuh)
 
     @property
     def block(self) -> int:
-        return self.threads + self.steward * WARP
+        return self.threads + self.control_warp * WARP
 
 
 class KernelSpec(NamedTuple):
     signature: Signature
     exchange: str  # a header in csrc/exchange/
     world: int
-    geometry: Geometry
+    launch_config: LaunchConfig
     codec: str = ""  # of the compressed exchange
 
     @property
     def row_packs(self) -> int:
-        return self.signature.row_packs or self.geometry.threads * self.geometry.packs
+        return self.signature.row_packs or self.launch_config.threads * self.launch_config.packs
 
     @property
     def cluster(self) -> int:
-        """Only a norm makes the blocks of a team talk to each other."""
-        return self.geometry.team if self.signature.sink.normalizes else 1
+        """Only a norm makes the blocks of a row exchange data."""
+        return self.launch_config.blocks_per_row if self.signature.epilogue.normalizes else 1
 
     @property
     def name(self) -> str:
-        dtype, _, source, sink = self.signature
+        dtype, _, prologue, epilogue = self.signature
         stages = [
-            "" if source.kind == "tensor" else source.kind,
+            "" if prologue.kind == "tensor" else prologue.kind,
             "local" if self.exchange == "none" else self.exchange,
             self.codec,
-            "norm" if sink.normalizes else "",
-            sink.quant,
+            "norm" if epilogue.normalizes else "",
+            epilogue.quant,
         ]
         return "_".join(["tpfuse", *filter(None, stages), DTYPES[dtype].lower()])
 
     def code(self) -> str:
-        (dtype, hidden, source, sink), geometry = self.signature, self.geometry
+        (dtype, hidden, prologue, epilogue), launch_config = self.signature, self.launch_config
         types = {
             "Dtype": dtype,
-            "ExpertWeight": source.weights,
-            "PreWeight": sink.pre_weight,
-            "Weight": sink.weight,
+            "ExpertWeight": prologue.weights,
+            "PreWeight": epilogue.pre_weight,
+            "Weight": epilogue.weight,
         }
         numbers = {
             "World": self.world,
             "Hidden": hidden,
-            "Threads": geometry.threads,
-            "Packs": geometry.packs,
-            "BlocksPerRow": geometry.team,
-            "TopK": source.top_k,
-            "ScaleTileRows": SCALE_TILE_ROWS.get(sink.layout, 1),
+            "Threads": launch_config.threads,
+            "Packs": launch_config.packs,
+            "BlocksPerRow": launch_config.blocks_per_row,
+            "TopK": prologue.top_k,
+            "ScaleTileRows": SCALE_TILE_ROWS.get(epilogue.layout, 1),
         }
         switches = {
-            "Loops": geometry.loops,
-            "ControlWarp": geometry.steward,
+            "Loops": launch_config.loops,
+            "ControlWarp": launch_config.control_warp,
             "Cluster": self.cluster > 1,
-            "WideIndex": source.wide_index,
-            "Weighted": source.weights is not None,
-            "PackedScales": sink.layout == "ue8m0",
-            "Shared": source.shared,
-            "Bias": sink.bias,
-            "PreNorm": sink.pre_weight is not None,
-            "Residual": sink.residual,
-            **{f"Writes{output.title()}": output in sink.outputs for output in ("sum", "residual", "norm")},
+            "WideIndex": prologue.wide_index,
+            "Weighted": prologue.weights is not None,
+            "PackedScales": epilogue.layout == "ue8m0",
+            "Shared": prologue.shared,
+            "Bias": epilogue.bias,
+            "PreNorm": epilogue.pre_weight is not None,
+            "Residual": epilogue.residual,
+            **{
+                f"Writes{output.title()}": output in epilogue.outputs
+                for output in ("sum", "residual", "norm")
+            },
         }
-        quant = _class_name(sink.quant or "none")
+        quant = _class_name(epilogue.quant or "none")
         exchange = "NoExchange" if self.exchange == "none" else _class_name(self.exchange)
         cluster = f"CLUSTER_OF({self.cluster})" if self.cluster > 1 else ""
         lines = [
@@ -133,8 +136,8 @@ class KernelSpec(NamedTuple):
             f"  static constexpr Quant kQuant = Quant::k{quant};",
             "};",
             "}",
-            f"KERNEL({self.name}, Params, {geometry.block}, {geometry.blocks_per_sm}, {cluster}) {{",
-            f"  collective<Spec, {_class_name(source.kind)}Prologue<Spec>, {exchange}<Spec>>(params);",
+            f"KERNEL({self.name}, Params, {launch_config.block}, {launch_config.blocks_per_sm}, {cluster}) {{",
+            f"  collective<Spec, {_class_name(prologue.kind)}Prologue<Spec>, {exchange}<Spec>>(params);",
             "}",
             "}",
         ]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from engine_plugin.strategies._endpoint import Endpoint
 
 # A workspace holds flags for each rank, and four buffers with a row from each.
-_LEAST_BYTES_A_RANK = 128 << 10
+LEAST_BYTES_PER_RANK = 128 << 10
 
 
 class Admission:
@@ -46,7 +46,7 @@ class Admission:
 
     def _check_workspace_bytes(self) -> None:
         ranks = len(self._topology.islands[0])
-        if self._config.workspace_bytes < (least := ranks * _LEAST_BYTES_A_RANK):
+        if self._config.workspace_bytes < (least := ranks * LEAST_BYTES_PER_RANK):
             raise ValueError(f"{ranks} ranks need a workspace_bytes of {least >> 10} KiB or more")
         self._endpoint.require_room("workspace_bytes", self._config.workspace_bytes)
 

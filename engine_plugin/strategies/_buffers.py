@@ -110,11 +110,11 @@ def writable(operation: Operation, inputs: Inputs, given: Outputs) -> Outputs:
     elementwise = [
         inputs.residual,
         inputs.shared,
-        inputs.x if operation.signature.source.kind == "tensor" else None,
+        inputs.x if operation.signature.prologue.kind == "tensor" else None,
     ]
 
     def is_writable(place: int, tensor: Tensor) -> bool:
-        takes_strides = place == SCALE and operation.signature.sink.quant not in BLOCK_SCALED
+        takes_strides = place == SCALE and operation.signature.epilogue.quant not in BLOCK_SCALED
         if not takes_strides and (not tensor.is_contiguous() or tensor.data_ptr() % PACK_BYTES):
             return False
         return not tensor.is_neg() and all(

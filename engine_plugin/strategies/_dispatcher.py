@@ -20,7 +20,7 @@ from engine_plugin._codecs import row_width
 from engine_plugin._formats import Layout
 from engine_plugin._tensors import plain_key
 from engine_plugin.errors import Unsupported
-from engine_plugin.kernels._spec import Signature, SinkSpec
+from engine_plugin.kernels._spec import EpilogueSpec, Signature
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._buffers import Outputs
@@ -49,7 +49,7 @@ from engine_plugin.strategies._plan import Plan, kind_of
 _log = logging.getLogger("tpfuse")
 
 ALL_REDUCE = Request("all_reduce")
-_GENERAL = "general"  # reference.py for the source and the sink, around a plain allreduce
+_GENERAL = "general"  # reference.py for the prologue and the epilogue, around a plain allreduce
 _UNSEEN = "first seen under capture"
 _REMEMBERED_OPERATIONS = 4096
 # The other modes are "eager", and "symmetric": eager, with an input that the peers can read in place.
@@ -65,9 +65,9 @@ class _Route(NamedTuple):
     reason: str = ""  # why it is a fallback
     kernel: KernelCall | None = None  # for an exchange
     claims: bool = False  # whether the peers read its input in place
-    before: KernelCall | None = None  # the source, before the backend
-    after: KernelCall | None = None  # the sink, after the backend
-    in_torch: bool = False  # whether torch does the source and the sink
+    before: KernelCall | None = None  # the prologue, before the backend
+    after: KernelCall | None = None  # the epilogue, after the backend
+    in_torch: bool = False  # whether torch does the prologue and the epilogue
 
 
 class Dispatcher:
@@ -142,7 +142,7 @@ class Dispatcher:
 
         mode, registry, buffers = "eager", None, given
         if self.enter_stream() if self.launcher is None else self.launcher.channel.runtime.enter_stream():
-            registry = self.registry if operation.signature.source.kind == "tensor" else None
+            registry = self.registry if operation.signature.prologue.kind == "tensor" else None
             mode = "graph" if registry is None else "registered"
         if self.symmetric is not None and self._is_symmetric(operation, inputs[0]):
             mode, registry = "symmetric" if mode == "eager" else "registered", self.symmetric
@@ -184,7 +184,7 @@ class Dispatcher:
 
     def _is_symmetric(self, operation: Operation, x: Tensor) -> bool:
         assert self.symmetric is not None
-        is_tensor = operation.signature.source.kind == "tensor"
+        is_tensor = operation.signature.prologue.kind == "tensor"
         return is_tensor and self.symmetric.claim(x.data_ptr(), x.nbytes, True) is not None
 
     def _route(self, operation: Operation, mode: str, forced: str | None) -> _Route:
@@ -243,12 +243,13 @@ class Dispatcher:
         self.require_backend(mode in _CAPTURED)
         if unfused:
             return _Route(strategy)
-        source, sink = _around_backend(operation.signature)
+        prologue, epilogue = _around_backend(operation.signature)
         total = _only_the_sum(operation)
         return _Route(
             strategy,
-            before=source and self._kernel_call(replace(operation, signature=source, layouts=total), LOCAL),
-            after=sink and self._kernel_call(replace(operation, signature=sink), LOCAL),
+            before=prologue
+            and self._kernel_call(replace(operation, signature=prologue, layouts=total), LOCAL),
+            after=epilogue and self._kernel_call(replace(operation, signature=epilogue), LOCAL),
         )
 
     def _kernel_call(self, operation: Operation, exchange: str, unfused: bool = False) -> KernelCall:
@@ -270,7 +271,7 @@ class Dispatcher:
         registry: Registry | None,
         forced: str | None,
     ) -> Outputs:
-        """The source, the sum and the sink, each on its own."""
+        """The prologue, the sum and the epilogue, each on its own."""
         if route.in_torch:
             partial = self._in_torch.prologue(inputs, scalars)
         else:
@@ -285,7 +286,7 @@ class Dispatcher:
             total = cast(Summer, self.hierarchy).all_reduce(partial)
         else:
             self.backend_traffic.update(calls=1, bytes=operation.nbytes)
-            if fused := self._backends_own_norm(operation.signature.sink, partial, inputs, scalars):
+            if fused := self._backends_own_norm(operation.signature.epilogue, partial, inputs, scalars):
                 return [None, fused[1], fused[0], None, None]
             is_exact = self.deterministic and partial.is_floating_point()
             total = self.backend.exact_all_reduce(partial) if is_exact else self.backend.all_reduce(partial)
@@ -297,10 +298,10 @@ class Dispatcher:
         return route.after.run(inputs._replace(x=total.contiguous()), scalars, given)
 
     def _backends_own_norm(
-        self, sink: SinkSpec, partial: Tensor, inputs: Inputs, scalars: Scalars
+        self, epilogue: EpilogueSpec, partial: Tensor, inputs: Inputs, scalars: Scalars
     ) -> tuple[Tensor, Tensor] | None:
-        usual = SinkSpec(frozenset({"residual", "norm"}), residual=True, weight=partial.dtype)
-        if sink != usual or scalars.weight_bias or self.deterministic:
+        usual = EpilogueSpec(frozenset({"residual", "norm"}), residual=True, weight=partial.dtype)
+        if epilogue != usual or scalars.weight_bias or self.deterministic:
             return None
         assert inputs.residual is not None and inputs.weight is not None
         return self.backend.all_reduce_norm(partial, inputs.residual, inputs.weight, scalars.eps)
@@ -314,7 +315,7 @@ class Dispatcher:
 
 def _header_facts(signature: Signature) -> object:
     """What the ranks compare of a signature."""
-    return signature.dtype, signature.hidden, signature.source.kind, signature.sink != SinkSpec()
+    return signature.dtype, signature.hidden, signature.prologue.kind, signature.epilogue != EpilogueSpec()
 
 
 def _only_the_sum(operation: Operation) -> list[tuple[int, Layout]]:
@@ -328,6 +329,6 @@ def _detached(inputs: tuple[Any, ...]) -> Inputs:
 
 def _around_backend(signature: Signature) -> tuple[Signature | None, Signature | None]:
     """The kernels that run before and after the backend's allreduce, where there is work for them."""
-    dtype, hidden, source, sink = signature
-    before = Signature(dtype, hidden, source) if source.kind != "tensor" else None
-    return before, Signature(dtype, hidden, sink=sink) if sink != SinkSpec() else None
+    dtype, hidden, prologue, epilogue = signature
+    before = Signature(dtype, hidden, prologue) if prologue.kind != "tensor" else None
+    return before, Signature(dtype, hidden, epilogue=epilogue) if epilogue != EpilogueSpec() else None

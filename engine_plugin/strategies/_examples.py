@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from engine_plugin.kernels._spec import SourceSpec
+from engine_plugin.kernels._spec import PrologueSpec
 from engine_plugin.strategies._dispatcher import ALL_REDUCE, Dispatcher
 from engine_plugin.strategies._operation import Inputs, Request
 from engine_plugin.strategies._selftest import HIDDEN, NORM, NORM_SIGNATURE
@@ -15,7 +15,7 @@ _WIDE_HIDDEN = 2 * HIDDEN
 _TOP_K = 8
 _MOE = NORM._replace(method="moe_finalize_norm")
 _MOE_SIGNATURE = NORM_SIGNATURE._replace(
-    source=SourceSpec("moe_finalize", _TOP_K, weights=torch.float32, shared=True)
+    prologue=PrologueSpec("moe_finalize", _TOP_K, weights=torch.float32, shared=True)
 )
 
 

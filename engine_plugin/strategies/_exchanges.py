@@ -15,7 +15,7 @@ LOCAL = "none"  # the kernel with no exchange, which runs around the backend
 class Exchange(NamedTuple):
     # How many rows fit in one buffer, from the buffer's packs, a row's packs and the number of ranks.
     rows_that_fit: Callable[[int, int, int], int]
-    meets: bool = False  # flags guard its data, which is otherwise its own flag
+    has_barrier: bool = False  # flags guard its data, which is otherwise its own flag
     pulls: bool = False  # it can read the peers' inputs in place
     multicasts: bool = False
     exact: bool = True
@@ -36,11 +36,11 @@ def _two_halves_of_whole_spans(buffer: int, row: int, world: int) -> int:
 EXCHANGES = {
     "one_shot_push": Exchange(_a_copy_for_each_rank),
     "two_shot_push": Exchange(_two_halves_of_whole_spans),
-    "one_shot_pull": Exchange(_one_copy, meets=True, pulls=True),
-    "two_shot_pull": Exchange(_one_copy, meets=True, pulls=True),
+    "one_shot_pull": Exchange(_one_copy, has_barrier=True, pulls=True),
+    "two_shot_pull": Exchange(_one_copy, has_barrier=True, pulls=True),
     "multicast_push": Exchange(_a_copy_for_each_rank, multicasts=True),
-    "switch_reduce": Exchange(_one_copy, meets=True, multicasts=True, exact=False),
-    COMPRESSED: Exchange(_two_halves_of_whole_spans, meets=True, exact=False),
+    "switch_reduce": Exchange(_one_copy, has_barrier=True, multicasts=True, exact=False),
+    COMPRESSED: Exchange(_two_halves_of_whole_spans, has_barrier=True, exact=False),
 }
 STRATEGIES = (*EXCHANGES, HIERARCHICAL, BACKEND)
 
@@ -48,7 +48,7 @@ STRATEGIES = (*EXCHANGES, HIERARCHICAL, BACKEND)
 SHARD_STRATEGY = "one_shot_push"
 SHARD_EXCHANGES = {
     "gather_push": Exchange(_a_copy_for_each_rank),
-    "gather_raw": Exchange(_a_copy_for_each_rank, meets=True),
+    "gather_raw": Exchange(_a_copy_for_each_rank, has_barrier=True),
     "scatter_push": Exchange(_a_copy_for_each_rank),
 }
 KERNELS = EXCHANGES | SHARD_EXCHANGES

@@ -18,8 +18,8 @@ _REMEMBERED_SIZES = 1024
 class Hierarchy:
     """With L ranks an island, a rank gives the backend 1/L of the message, and 16 bytes.
 
-    Those bytes are an alarm. They stay zero until a kernel fails and makes them NaN, which the backend's sum
-    then carries to every island. So no island takes a failed one's leavings for a result.
+    Those 16 bytes are a failure flag, the alarm. They stay zero until a kernel fails and makes them NaN.
+    The backend's sum carries that to every island, so none mistakes a failed island's data for a result.
 
     Args:
         launcher: Of this rank's island.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine_plugin import reference
-from engine_plugin.kernels._spec import SinkSpec
+from engine_plugin.kernels._spec import EpilogueSpec
 from engine_plugin.quant import Quant
 from engine_plugin.strategies._buffers import Outputs
 from engine_plugin.strategies._operation import OUTPUTS, Inputs, Operation, Scalars
@@ -26,8 +26,8 @@ class InTorch:
         return x if weights is None else reference.moe_reduce(x, weights, shared, scalars.routed_scale)
 
     def epilogue(self, operation: Operation, total: Tensor, inputs: Inputs, scalars: Scalars) -> Outputs:
-        sink = operation.signature.sink
-        if sink == SinkSpec():
+        epilogue = operation.signature.epilogue
+        if epilogue == EpilogueSpec():
             return [total, None, None, None, None]
         results = reference.sink(
             total,
@@ -35,7 +35,7 @@ class InTorch:
             inputs.weight,
             scalars.eps,
             weight_bias=scalars.weight_bias,
-            quant=Quant(sink.quant, sink.layout, inputs.quant_scale) if sink.quant else None,
+            quant=Quant(epilogue.quant, epilogue.layout, inputs.quant_scale) if epilogue.quant else None,
             bias=inputs.bias,
             pre_weight=inputs.pre_weight,
         )

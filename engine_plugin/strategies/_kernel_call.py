@@ -28,7 +28,7 @@ class KernelCall:
     def __init__(self, operation: Operation, launches: list[Launch], device: torch.device) -> None:
         self._operation, self._launches = operation, launches
         self._addresses: Any = launches[0].addresses if launches else {}
-        self._places, self._source_rows = operation.places, operation.source_rows
+        self._places, self._x_rows = operation.places, operation.x_rows
         self._is_ragged = operation.nbytes % PACK_BYTES != 0
         self._has_scales = any(place == _buffers.SCALE for place, _ in operation.layouts)
         self._outputs = [
@@ -79,7 +79,7 @@ class KernelCall:
         for chunk in self._launches:
             if chunk.addresses is not addresses:
                 chunk.addresses[:] = addresses
-            chunk.start(scalars, self._source_rows, strides, row)
+            chunk.start(scalars, self._x_rows, strides, row)
         return results
 
     def _call_padded(self, x: Tensor, scalars: Sequence[float], registry: Registry | None) -> Outputs:

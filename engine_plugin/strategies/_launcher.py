@@ -9,8 +9,8 @@ from engine_plugin import _codecs
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._channel import Channel, Launch, buffer_bytes
-from engine_plugin.kernels._spec import PACK_BYTES, Geometry, KernelSpec, Signature, SinkSpec
-from engine_plugin.strategies import _geometry
+from engine_plugin.kernels._spec import PACK_BYTES, EpilogueSpec, KernelSpec, LaunchConfig, Signature
+from engine_plugin.strategies import _launch_configs
 from engine_plugin.strategies._exchanges import COMPRESSED, KERNELS, LOCAL
 
 # A launch numbers its packs in 32 bits.
@@ -41,22 +41,26 @@ class Launcher:
             return 0
         return _codecs.row_padding(self.codec, shape[-1])
 
-    def _spec(self, signature: Signature, exchange: str, geometry: Geometry) -> KernelSpec:
+    def _spec(self, signature: Signature, exchange: str, launch_config: LaunchConfig) -> KernelSpec:
         world = 1 if exchange == LOCAL else self.world
-        return KernelSpec(signature, exchange, world, geometry, self.codec if exchange == COMPRESSED else "")
+        return KernelSpec(
+            signature, exchange, world, launch_config, self.codec if exchange == COMPRESSED else ""
+        )
 
     def _variants(self, signature: Signature, exchange: str) -> list[tuple[KernelSpec, float]]:
         """Each kernel, with the most packs that it is meant for."""
         return [
-            (self._spec(signature, exchange, geometry), packs_per_sm * self.sms)
-            for geometry, packs_per_sm in _geometry.ladder(signature, exchange, self._has_clusters)
+            (self._spec(signature, exchange, launch_config), packs_per_sm * self.sms)
+            for launch_config, packs_per_sm in _launch_configs.size_classes(
+                signature, exchange, self._has_clusters
+            )
         ]
 
     def _unfused_variants(self, signature: Signature, exchange: str) -> list[KernelSpec]:
         if not signature.hidden or exchange == LOCAL:
             return []
-        geometries = _geometry.peer_geometries(signature, exchange, self._has_clusters)
-        return [self._spec(_unfused(signature), exchange, geometry) for geometry in geometries]
+        launch_configs = _launch_configs.peer_launch_configs(signature, exchange, self._has_clusters)
+        return [self._spec(_unfused(signature), exchange, launch_config) for launch_config in launch_configs]
 
     def load(self, kernels: Iterable[tuple[Signature, str]]) -> None:
         """Load every variant of these signatures and exchanges, so that no later call has to."""
@@ -89,10 +93,10 @@ class Launcher:
         packs = -(-(values + padding) * signature.dtype.itemsize // PACK_BYTES)
         if exchange == LOCAL and not packs:
             return []
-        operation = signature.source.kind if signature.source.kind != "tensor" else "all_reduce"
+        operation = signature.prologue.kind if signature.prologue.kind != "tensor" else "all_reduce"
         counted_as = _abi.EXCHANGES[0] if exchange == LOCAL else exchange
         header = _abi.Header.of(
-            operation, counted_as, signature.dtype, values, tuple(shape), signature.sink != SinkSpec()
+            operation, counted_as, signature.dtype, values, tuple(shape), signature.epilogue != EpilogueSpec()
         )
         return self.cut(signature, exchange, packs, header, nbytes, unfused)
 
@@ -106,7 +110,7 @@ class Launcher:
         unfused: bool = False,
     ) -> list[Launch]:
         """One launch a chunk. Even an empty message has one, so that the ranks compare their headers."""
-        spec, rows, most_teams = self._pick(
+        spec, rows, resident_rows = self._pick(
             signature if packs else Signature(signature.dtype), exchange, packs
         )
         if unfused:
@@ -115,8 +119,8 @@ class Launcher:
         launches = []
         for chunk in range(chunks):
             first, end = rows * chunk // chunks, rows * (chunk + 1) // chunks
-            digest = _abi.Header.digest_of(header.digest, spec.geometry, first, end)
-            grid = min(end - first, most_teams) * spec.geometry.team
+            digest = _abi.Header.digest_of(header.digest, spec.launch_config, first, end)
+            grid = min(end - first, resident_rows) * spec.launch_config.blocks_per_row
             facts = (packs, 0 if chunk else counted_bytes, first, end - first, rows, header.exchange)
             launches.append(self.channel.prepare(spec, grid, header._replace(digest=digest).encode(), facts))
         return launches
@@ -131,13 +135,15 @@ class Launcher:
         launch.start((0, 0, 0), 0, (0, 0), None)
 
     def _pick(self, signature: Signature, exchange: str, packs: int) -> tuple[KernelSpec, int, int]:
-        """The variant, the message's rows in it, and how many teams are sure to be resident together."""
+        """The variant, the message's rows in it, and how many rows can be resident together."""
         for spec, most_packs in self._variants(signature, exchange):
             rows = max(-(-packs // spec.row_packs), 1)
-            blocks = min(self.sms * spec.geometry.blocks_per_sm, _abi.MAX_BLOCKS)
-            if packs <= most_packs and (spec.geometry.loops or rows * spec.geometry.team <= blocks):
+            blocks = min(self.sms * spec.launch_config.blocks_per_sm, _abi.MAX_BLOCKS)
+            if packs <= most_packs and (
+                spec.launch_config.loops or rows * spec.launch_config.blocks_per_row <= blocks
+            ):
                 break
-        return spec, rows, blocks // spec.geometry.team
+        return spec, rows, blocks // spec.launch_config.blocks_per_row
 
     def _rows_that_fit(self, spec: KernelSpec) -> int:
         if spec.exchange == LOCAL:

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine_plugin._formats import Layout, quantized_layouts
 from engine_plugin._tensors import in_memory, require_dense
 from engine_plugin._torch import is_known
-from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, Signature, SinkSpec, SourceSpec
+from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, EpilogueSpec, PrologueSpec, Signature
 
 LARGEST_HIDDEN = 32768
 LARGEST_TOP_K = 32
@@ -51,7 +51,7 @@ class Operation:
     signature: Signature
     shape: torch.Size  # of the sum
     layouts: list[tuple[int, Layout]]  # each output that is written, by its place in OUTPUTS
-    source_rows: int
+    x_rows: int
     places: list[int]  # of the inputs that are given
     routes: dict[tuple[str, str | None], Any] = field(default_factory=dict)  # the dispatcher's
     good_buffers: set[object] = field(default_factory=set)  # the keys of those that `out` has passed with
@@ -75,21 +75,23 @@ def examine(request: Request, inputs: Inputs, device: torch.device) -> Operation
     name = argument_names(request.method)[0]
     x = inputs.x
     require(name, x, device, None if request.method == "all_reduce" else DTYPES)
-    source, shape = SourceSpec(), x.shape
+    prologue, shape = PrologueSpec(), x.shape
     if kind != "all_reduce":
-        source, shape = _examine_moe(kind, inputs, device)
-    sink = _examine_sink(request, inputs, shape, name, device) if kind != request.method else SinkSpec()
+        prologue, shape = _examine_moe(kind, inputs, device)
+    epilogue = (
+        _examine_epilogue(request, inputs, shape, name, device) if kind != request.method else EpilogueSpec()
+    )
 
-    is_plain = source == SourceSpec() and sink == SinkSpec()
-    signature = Signature(x.dtype, 0 if is_plain else shape[-1], source, sink)
-    layouts = {output: Layout(tuple(shape), x.dtype) for output in sink.outputs}
-    if sink.quant:
-        layouts["quant"], scale = quantized_layouts(shape, sink.quant, sink.layout)
+    is_plain = prologue == PrologueSpec() and epilogue == EpilogueSpec()
+    signature = Signature(x.dtype, 0 if is_plain else shape[-1], prologue, epilogue)
+    layouts = {output: Layout(tuple(shape), x.dtype) for output in epilogue.outputs}
+    if epilogue.quant:
+        layouts["quant"], scale = quantized_layouts(shape, epilogue.quant, epilogue.layout)
         layouts |= {"scale": scale} if scale else {}
     placed = [(place, layouts[output]) for place, output in enumerate(OUTPUTS) if output in layouts]
     given = [place for place, tensor in enumerate(inputs) if tensor is not None]
-    source_rows = 0 if kind == "all_reduce" else x.shape[0]
-    return Operation(signature, shape, placed, source_rows, given)
+    x_rows = 0 if kind == "all_reduce" else x.shape[0]
+    return Operation(signature, shape, placed, x_rows, given)
 
 
 def argument_names(method: str) -> tuple[str, ...]:
@@ -144,7 +146,7 @@ def require(
     return tensor
 
 
-def _examine_moe(kind: str, inputs: Inputs, device: torch.device) -> tuple[SourceSpec, torch.Size]:
+def _examine_moe(kind: str, inputs: Inputs, device: torch.device) -> tuple[PrologueSpec, torch.Size]:
     x, weights = inputs.x, inputs.weights
     weight_dtypes = (x.dtype, torch.float32)
     if kind == "moe_finalize":
@@ -152,20 +154,20 @@ def _examine_moe(kind: str, inputs: Inputs, device: torch.device) -> tuple[Sourc
         index = require("index", inputs.choices, device, (torch.int32, torch.int64), ("tokens", "top_k"))
         if weights is not None:
             require("weights", weights, device, weight_dtypes, index.shape)
-        source = SourceSpec(kind, top_k=index.shape[1], wide_index=index.dtype == torch.int64)
+        prologue = PrologueSpec(kind, top_k=index.shape[1], wide_index=index.dtype == torch.int64)
         shape = torch.Size((index.shape[0], x.shape[1]))
     else:
         require("experts", x, device, None, ("experts", "tokens", "hidden"))
         require("scales", weights, device, weight_dtypes, x.shape[:2])
-        source, shape = SourceSpec(kind), x.shape[1:]
+        prologue, shape = PrologueSpec(kind), x.shape[1:]
     if inputs.shared is not None:
         require("shared", inputs.shared, device, (x.dtype,), shape)
-    return source._replace(weights=_dtype(weights), shared=inputs.shared is not None), shape
+    return prologue._replace(weights=_dtype(weights), shared=inputs.shared is not None), shape
 
 
-def _examine_sink(
+def _examine_epilogue(
     request: Request, inputs: Inputs, shape: torch.Size, name: str, device: torch.device
-) -> SinkSpec:
+) -> EpilogueSpec:
     require_outputs(request.outputs)
     outputs, dtype = frozenset(request.outputs), inputs.x.dtype
     if not shape or is_known(shape[-1] == 0):
@@ -188,7 +190,7 @@ def _examine_sink(
         if scale.numel() != 1:
             raise ValueError(f"quant's scale must hold one value, not shape {list(scale.shape)}")
     past_sum = outputs != {"sum"}
-    return SinkSpec(
+    return EpilogueSpec(
         outputs=outputs,
         bias=inputs.bias is not None,
         pre_weight=_dtype(inputs.pre_weight) if past_sum else None,
@@ -200,14 +202,14 @@ def _examine_sink(
 
 
 def _obstacle(signature: Signature) -> str:
-    dtype, hidden, source, _ = signature
+    dtype, hidden, prologue, _ = signature
     if dtype not in DTYPES:
         return f"no kernel takes {dtype}"
-    if hidden * dtype.itemsize % PACK_BYTES or (source.kind != "tensor" and hidden == 0):
+    if hidden * dtype.itemsize % PACK_BYTES or (prologue.kind != "tensor" and hidden == 0):
         return f"a row is not a multiple of {PACK_BYTES} bytes"
     if hidden > LARGEST_HIDDEN:
         return f"the hidden size is over {LARGEST_HIDDEN}"
-    if source.kind == "moe_finalize" and not 0 < source.top_k <= LARGEST_TOP_K:
+    if prologue.kind == "moe_finalize" and not 0 < prologue.top_k <= LARGEST_TOP_K:
         return f"top-k is not between 1 and {LARGEST_TOP_K}"
     return ""
 

@@ -41,7 +41,7 @@ def place_of(topology: Topology) -> str:
 
 
 def kind_of(signature: Signature) -> str:
-    return "moe" if signature.source.kind != "tensor" else "fused" if signature.hidden else "plain"
+    return "moe" if signature.prologue.kind != "tensor" else "fused" if signature.hidden else "plain"
 
 
 def _parse_rules(table: Any) -> Rules:

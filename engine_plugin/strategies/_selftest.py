@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine_plugin import _codecs, reference
-from engine_plugin.kernels._spec import DTYPES, Signature, SinkSpec
+from engine_plugin.kernels._spec import DTYPES, EpilogueSpec, Signature
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._symmetric import storage_at
 from engine_plugin.strategies._dispatcher import ALL_REDUCE, Dispatcher
@@ -21,7 +21,9 @@ HIDDEN = 4096
 NORM = Request("all_reduce_norm", ("residual", "norm"))
 NORM_SCALARS = Scalars(eps=1e-6)
 NORM_SIGNATURE = Signature(
-    torch.bfloat16, HIDDEN, sink=SinkSpec(frozenset(NORM.outputs), residual=True, weight=torch.bfloat16)
+    torch.bfloat16,
+    HIDDEN,
+    epilogue=EpilogueSpec(frozenset(NORM.outputs), residual=True, weight=torch.bfloat16),
 )
 # No block covers a row of this size exactly, so some threads must hold back their stores.
 RAGGED_SIGNATURE = NORM_SIGNATURE._replace(hidden=2880)
@@ -68,7 +70,7 @@ class SelfTest:
             self._launcher.launches(signature, strategy, inputs.x.shape)
         largest = max(case.inputs.x.nbytes for case in cases)
         # A pull stages its input as it is. Codes have a layout of their own.
-        staged_bytes = None if is_coded else largest * EXCHANGES[strategy].meets
+        staged_bytes = None if is_coded else largest * EXCHANGES[strategy].has_barrier
 
         def test(name: str) -> None:
             # The votes keep the peers' stores apart from this rank's own look at its workspace.

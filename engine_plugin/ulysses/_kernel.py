@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._channel import Channel, Launch, buffer_bytes
-from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, WARP, Geometry
+from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, WARP, LaunchConfig
 from engine_plugin.ulysses._layout import Layout
 from engine_plugin.ulysses._route import Route
 from engine_plugin.ulysses._streams import Work
@@ -30,8 +30,8 @@ class AllToAllSpec(NamedTuple):
     coded: torch.dtype | None  # the dtype that travels as FP8, or None for raw bytes
 
     @property
-    def geometry(self) -> Geometry:
-        return Geometry(_THREADS, _DEPTH, team=1, blocks_per_sm=1, loops=True)
+    def launch_config(self) -> LaunchConfig:
+        return LaunchConfig(_THREADS, _DEPTH, blocks_per_row=1, blocks_per_sm=1, loops=True)
 
     @property
     def cluster(self) -> int:
@@ -56,7 +56,7 @@ class AllToAllSpec(NamedTuple):
             "  static constexpr bool kControlWarp = false, kLoops = true;",
             "};",
             "}",
-            f"KERNEL({self.name}, Params, {self.geometry.block}, {self.geometry.blocks_per_sm}, ) {{",
+            f"KERNEL({self.name}, Params, {self.launch_config.block}, {self.launch_config.blocks_per_sm}, ) {{",
             "  AllToAll<Spec>::run(params);",
             "}",
             "}",
@@ -88,7 +88,7 @@ class PushKernel:
         self._channel, self._world = channel, world
         self._blocks = min(sms, _abi.MAX_BLOCKS)
         self._buffer_bytes = buffer_bytes(workspace_bytes, world)
-        if not all(map(self._tiles_a_launch, all_specs(world))):
+        if not all(map(self._tiles_per_launch, all_specs(world))):
             raise ValueError(f"workspace_bytes is too small for an all-to-all of {world} ranks")
 
     def why_not(self, route: Route, fp8: bool) -> str:
@@ -130,7 +130,7 @@ class PushKernel:
         self._channel.runtime.enter_stream()
         launch.start(_NO_SCALARS, 0, (0, 0), None)
 
-    def _tiles_a_launch(self, spec: AllToAllSpec) -> int:
+    def _tiles_per_launch(self, spec: AllToAllSpec) -> int:
         return 2 * (self._buffer_bytes // spec.slot_bytes) // (self._world - 1)
 
     def _launches(self, route: Route, fp8: bool) -> list[Launch]:
@@ -138,7 +138,7 @@ class PushKernel:
         layout = route.layout
         spec, row = AllToAllSpec(self._world, layout.dtype if fp8 else None), _Row.of(layout, fp8)
         tiles = -(-route.most_rows * row.lanes // TILE_LANES)
-        chunks = max(-(-tiles // self._tiles_a_launch(spec)), 1)
+        chunks = max(-(-tiles // self._tiles_per_launch(spec)), 1)
         cells = layout.batch * sum(layout.tokens) * sum(layout.heads)
         launches = []
         for chunk in range(chunks):

@@ -214,9 +214,9 @@ def test_one_rank(ranks):
 def cpu_without_emulation(ctx):
     with Communicator(ctx.group, "cpu") as comm:
         for case in (Case(dtype=FP32, quant="token_fp8"), Case(dtype=FP32, method="moe_finalize")):
-            source, sink = case.arguments(3, ctx.rank, 0, "cpu")
+            prologue, epilogue = case.arguments(3, ctx.rank, 0, "cpu")
             for ours, theirs in zip(
-                case.call(comm, source, sink), case.expected(3, 2, 0, "cpu"), strict=True
+                case.call(comm, prologue, epilogue), case.expected(3, 2, 0, "cpu"), strict=True
             ):
                 assert_same_bits(ours, theirs)
         return comm.strategies

@@ -12,8 +12,8 @@ import torch
 from engine_plugin._codecs import CODECS
 from engine_plugin._files import shipped
 from engine_plugin.kernels import _abi, _nvrtc
-from engine_plugin.kernels._spec import KernelSpec, Signature, SinkSpec, SourceSpec
-from engine_plugin.strategies._geometry import ladder
+from engine_plugin.kernels._spec import EpilogueSpec, KernelSpec, PrologueSpec, Signature
+from engine_plugin.strategies._launch_configs import size_classes
 from engine_plugin.strategies._selftest import NORM_SIGNATURE
 from engine_plugin.strategies._shards import SHARD_KERNELS
 from tests.support.cases import BF16, EXCHANGES, FP16, FP32
@@ -25,19 +25,19 @@ SIGNATURES = [
     Signature(
         FP16,
         2880,
-        SourceSpec("moe_finalize", 4, True, FP32, True),
-        SinkSpec(QUANTIZED, weight=FP16, quant="nvfp4", layout="128x4"),
+        PrologueSpec("moe_finalize", 4, True, FP32, True),
+        EpilogueSpec(QUANTIZED, weight=FP16, quant="nvfp4", layout="128x4"),
     ),
     Signature(
         FP32,
         1024,
-        SourceSpec("moe_reduce", weights=FP32),
-        SinkSpec(QUANTIZED, True, FP32, True, FP32, "token_fp8"),
+        PrologueSpec("moe_reduce", weights=FP32),
+        EpilogueSpec(QUANTIZED, True, FP32, True, FP32, "token_fp8"),
     ),
     Signature(
         BF16,
         7168,
-        sink=SinkSpec(QUANTIZED, residual=True, weight=FP32, quant="group_fp8_pow2", layout="ue8m0"),
+        epilogue=EpilogueSpec(QUANTIZED, residual=True, weight=FP32, quant="group_fp8_pow2", layout="ue8m0"),
     ),
 ]
 
@@ -46,10 +46,12 @@ SIGNATURES = [
 def test_every_stage_compiles(arch):
     specs = []
     for turn, (signature, exchange) in enumerate(itertools.product(SIGNATURES, (*EXCHANGES, "none"))):
-        rungs = ladder(signature, exchange, arch >= 90)
+        classes = size_classes(signature, exchange, arch >= 90)
         if (signature.hidden or exchange != "none") and (turn + arch // 10) % 2:
             specs.append(
-                KernelSpec(signature, exchange, (2, 3, 8)[turn % 3], rungs[turn // 2 % len(rungs)].geometry)
+                KernelSpec(
+                    signature, exchange, (2, 3, 8)[turn % 3], classes[turn // 2 % len(classes)].launch_config
+                )
             )
     with ThreadPoolExecutor(2) as pool:
         for spec, binary in zip(
@@ -60,7 +62,7 @@ def test_every_stage_compiles(arch):
 
 @cache
 def instructions(exchange, signature=NORM_SIGNATURE, arch=90):
-    spec = KernelSpec(signature, exchange, 4, ladder(signature, exchange, True)[0].geometry)
+    spec = KernelSpec(signature, exchange, 4, size_classes(signature, exchange, True)[0].launch_config)
     text = _nvrtc.compile_kernel(spec.code(), arch, "PTX").decode()
     return re.findall(
         r"(?<![\w.%$])(?:ld|st|atom|red|griddepcontrol|cvt|multimem|fence)\.[\w.:]+|%globaltimer", text
@@ -77,7 +79,7 @@ def test_peer_memory_is_accessed_at_system_scope(exchange):
     } <= set(found)
     assert not [name for name in found if ".nc" in name or ".volatile" in name]
     # The only plain stores are the two outputs, and no atomic is meant for a peer.
-    packs = ladder(NORM_SIGNATURE, exchange, True)[0].geometry.packs
+    packs = size_classes(NORM_SIGNATURE, exchange, True)[0].launch_config.packs
     assert [name[-6:] for name in found if name.startswith("st.global")] in (
         ["v4.u32"] * 2 * packs,
         ["v4.b32"] * 2 * packs,
@@ -114,7 +116,11 @@ def test_the_multicast_coded_and_sharded_kernels_compile(arch):
     for turn, (signature, exchange) in enumerate(kernels, arch // 10):
         codec = list(CODECS)[turn % len(CODECS)] * (exchange == "compressed")
         spec = KernelSpec(
-            signature, exchange, (4, 72)[turn % 2], ladder(signature, exchange, arch >= 90)[0].geometry, codec
+            signature,
+            exchange,
+            (4, 72)[turn % 2],
+            size_classes(signature, exchange, arch >= 90)[0].launch_config,
+            codec,
         )
         assert _nvrtc.compile_kernel(spec.code(), arch).startswith(b"\x7fELF")
 

@@ -235,7 +235,7 @@ def test_two_communicators_work_side_by_side(ranks, full_length):
 
 def long_run(ctx, graphs, calls_a_graph, replays, large):
     """Graphs of mixed calls, with skew. Each call's input is negated right after it."""
-    comm, dice = communicator(ctx), random.Random(0)
+    comm, rng = communicator(ctx), random.Random(0)
     wrong = torch.zeros((), dtype=torch.int64, device=ctx.device)
     kinds = []
     for case, tokens in [
@@ -244,33 +244,35 @@ def long_run(ctx, graphs, calls_a_graph, replays, large):
         (Case(), 3),
         (Case(8192, method="moe_finalize_norm"), 1),
     ]:
-        source, sink = case.arguments(tokens, ctx.rank, 0, ctx.device)
-        if "x" in source:
-            source["x"] = device_tensor(source["x"].shape, BF16).copy_(source["x"])
+        prologue, epilogue = case.arguments(tokens, ctx.rank, 0, ctx.device)
+        if "x" in prologue:
+            prologue["x"] = device_tensor(prologue["x"].shape, BF16).copy_(prologue["x"])
         expected = case.expected(tokens, ctx.world, 0, ctx.device)
-        case.call(comm, source, sink)
+        case.call(comm, prologue, epilogue)
         # Negating these negates the result.
         signed = [
-            tensor for name, tensor in (source | sink).items() if name in ("x", "rows", "shared", "residual")
+            tensor
+            for name, tensor in (prologue | epilogue).items()
+            if name in ("x", "rows", "shared", "residual")
         ]
-        kinds.append((case, source, sink, [*signed, expected.norm if sink else expected.sum]))
+        kinds.append((case, prologue, epilogue, [*signed, expected.norm if epilogue else expected.sum]))
     captured = []
     with comm.capture() as handle:
         for _ in range(graphs):
             with graph(ctx) as one:
                 for _ in range(calls_a_graph):
-                    case, source, sink, signed = dice.choice(kinds)
-                    if dice.randrange(4 * ctx.world) == ctx.rank:
+                    case, prologue, epilogue, signed = rng.choice(kinds)
+                    if rng.randrange(4 * ctx.world) == ctx.rank:
                         be_late(ctx, random.Random(ctx.rank + len(captured)).uniform(0, 60))
-                    result = case.call(comm, source, sink, strategy=dice.choice(EXCHANGES))
-                    wrong += ((result.norm if sink else result.sum) != signed[-1]).any()
+                    result = case.call(comm, prologue, epilogue, strategy=rng.choice(EXCHANGES))
+                    wrong += ((result.norm if epilogue else result.sum) != signed[-1]).any()
                     for tensor in signed:
                         tensor.neg_()
             captured.append(one)
     comm.check()
     before = comm.stats()["strategies"]
     for _ in range(replays):
-        dice.choice(captured).replay()
+        rng.choice(captured).replay()
     comm.check()
     handle.release()
     return sum(

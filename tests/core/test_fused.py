@@ -149,11 +149,15 @@ def test_calls_that_no_kernel_takes_are_still_right(ranks, case, reason):
 def in_place(ctx):
     comm, case = communicator(ctx, deterministic=True), Case()
     for seed, strategy in enumerate((*EXCHANGES, "backend")):
-        source, sink = case.arguments(7, ctx.rank, seed, ctx.device)
+        prologue, epilogue = case.arguments(7, ctx.rank, seed, ctx.device)
         result = case.call(
-            comm, source, sink, out={"norm": source["x"], "residual": sink["residual"]}, strategy=strategy
+            comm,
+            prologue,
+            epilogue,
+            out={"norm": prologue["x"], "residual": epilogue["residual"]},
+            strategy=strategy,
         )
-        assert result.norm is source["x"] and result.residual is sink["residual"]
+        assert result.norm is prologue["x"] and result.residual is epilogue["residual"]
         assert_same_results(result, case.expected(7, ctx.world, seed, ctx.device), strategy)
 
 
@@ -163,13 +167,13 @@ def test_outputs_may_replace_their_inputs(ranks):
 
 def loose_tensors(ctx):
     comm, case = communicator(ctx), CASES[8]
-    source, sink = case.arguments(6, ctx.rank, 0, ctx.device)
+    prologue, epilogue = case.arguments(6, ctx.rank, 0, ctx.device)
     expected = case.expected(6, ctx.world, 0, ctx.device)
-    source["x"] = source["x"].t().contiguous().t().unflatten(0, (2, 3))
-    sink["residual"] = sink["residual"].view(2, 3, -1)
-    sink["weight"] = torch.cat([sink["weight"][:1], sink["weight"]])[1:]
+    prologue["x"] = prologue["x"].t().contiguous().t().unflatten(0, (2, 3))
+    epilogue["residual"] = epilogue["residual"].view(2, 3, -1)
+    epilogue["weight"] = torch.cat([epilogue["weight"][:1], epilogue["weight"]])[1:]
     padded_columns = torch.zeros(5, 8, device=ctx.device)
-    result = case.call(comm, source, sink, out={"scale": padded_columns[:, :6].t()})
+    result = case.call(comm, prologue, epilogue, out={"scale": padded_columns[:, :6].t()})
     assert_same_bits(result.quant, expected.quant.view(2, 3, -1))
     assert_same_bits(result.scale, expected.scale)
     assert not padded_columns[:, 6:].any()
@@ -182,12 +186,12 @@ def test_strided_inputs_leading_dimensions_and_padded_scales(ranks):
 def bad_index(ctx, hidden):
     comm, case = communicator(ctx), Case(hidden, FP32, "moe_finalize", top_k=1, index_dtype=torch.int64)
     for bad in (-2, 7, 2**31 - 1, 2**32, 2**32 - 1, -(2**40)):
-        source, _ = case.arguments(4, ctx.rank, 0, ctx.device)
-        source["index"][2, 0] = -1
-        skipped = comm.moe_finalize(**source)
+        prologue, _ = case.arguments(4, ctx.rank, 0, ctx.device)
+        prologue["index"][2, 0] = -1
+        skipped = comm.moe_finalize(**prologue)
         comm.check()
-        source["index"][2, 0] = bad
-        assert_same_bits(comm.moe_finalize(**source), skipped)
+        prologue["index"][2, 0] = bad
+        assert_same_bits(comm.moe_finalize(**prologue), skipped)
         with pytest.raises(IndexError, match="out of range for token 2"):
             comm.check()
         comm.check()
@@ -200,13 +204,13 @@ def test_an_index_out_of_range_is_reported_and_never_read(ranks, hidden):
 
 def bad_index_at_each_size(ctx, strategy):
     comm, case = communicator(ctx, max_sms=8), Case(8192, method=FINALIZE)
-    # On 8 SMs, each of these takes another rung of _geometry.ladder.
+    # On 8 SMs, each of these takes another rung of _launch_configs.ladder.
     for tokens in (1, 2, 8, 19):
-        source, sink = case.arguments(tokens, ctx.rank, 0, ctx.device)
+        prologue, epilogue = case.arguments(tokens, ctx.rank, 0, ctx.device)
         case.check(ctx, comm, [tokens], [strategy])
         comm.check()
-        source["index"][-1, -1] = len(source["rows"])
-        case.call(comm, source, sink, strategy=strategy)
+        prologue["index"][-1, -1] = len(prologue["rows"])
+        case.call(comm, prologue, epilogue, strategy=strategy)
         with pytest.raises(IndexError, match=f"out of range for token {tokens - 1}"):
             comm.check()
 
@@ -238,15 +242,15 @@ def test_a_shared_expert_counts_once_a_rank_that_passes_it(ranks):
 
 def unseen_under_capture(ctx):
     comm, case = communicator(ctx), Case(1544, method=FINALIZE, top_k=2, quant="token_fp8")
-    source, sink = case.arguments(3, ctx.rank, 0, ctx.device)
-    comm.all_reduce(source["shared"])
+    prologue, epilogue = case.arguments(3, ctx.rank, 0, ctx.device)
+    comm.all_reduce(prologue["shared"])
     runtime = comm._channel.runtime
     ctx.monkeypatch.setattr(
         runtime, "_binary", lambda spec: pytest.fail(f"compiled {spec.name} under capture")
     )
     before = comm.stats()["fallbacks"].get("first seen under capture", 0)
     with graph(ctx) as captured:
-        result = case.call(comm, source, sink)
+        result = case.call(comm, prologue, epilogue)
     captured.replay()
     comm.check()
     assert_same_results(result, case.expected(3, ctx.world, 0, ctx.device))

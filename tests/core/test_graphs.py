@@ -70,16 +70,16 @@ def test_replays_see_new_data_with_a_late_rank(ranks, world, full_length):
 def fused_replayed(ctx, case, token_counts):
     comm = communicator(ctx)
     for tokens in token_counts:
-        source, sink = case.arguments(tokens, ctx.rank, 0, ctx.device)
-        if "x" in source:
-            source["x"] = device_tensor(source["x"].shape, BF16).zero_()
-        case.call(comm, source, sink)
+        prologue, epilogue = case.arguments(tokens, ctx.rank, 0, ctx.device)
+        if "x" in prologue:
+            prologue["x"] = device_tensor(prologue["x"].shape, BF16).zero_()
+        case.call(comm, prologue, epilogue)
         for strategy in EXCHANGES:
             with comm.capture() as graphs, graph(ctx) as captured:
-                result = case.call(comm, source, sink, strategy=strategy)
+                result = case.call(comm, prologue, epilogue, strategy=strategy)
             for seed in (1, 2):
                 for old, new in zip(
-                    (source, sink), case.arguments(tokens, ctx.rank, seed, ctx.device), strict=True
+                    (prologue, epilogue), case.arguments(tokens, ctx.rank, seed, ctx.device), strict=True
                 ):
                     for name in (name for name in old if isinstance(old[name], torch.Tensor)):
                         old[name].copy_(new[name])
@@ -120,11 +120,11 @@ def warmed_otherwise(ctx, case, own_options, token_counts):
             lambda spec, grid, prepare=runtime.prepare: prepared.add(spec) or prepare(spec, grid),
         )
         for tokens, strategy in zip(token_counts, (None, *EXCHANGES), strict=True):
-            source, sink = case.arguments(tokens, ctx.rank, 0, ctx.device)
-            if "x" in source:
-                source["x"] = device_tensor(source["x"].shape, BF16).copy_(source["x"])
+            prologue, epilogue = case.arguments(tokens, ctx.rank, 0, ctx.device)
+            if "x" in prologue:
+                prologue["x"] = device_tensor(prologue["x"].shape, BF16).copy_(prologue["x"])
             with comm.capture(), graph(ctx) as captured:
-                result = case.call(comm, source, sink, strategy=strategy)
+                result = case.call(comm, prologue, epilogue, strategy=strategy)
             ctx.barrier()
             captured.replay()
             comm.check()
@@ -195,7 +195,7 @@ def torchs_own_tensors(ctx):
             x = torch.zeros(tokens, 4096, dtype=BF16, device=ctx.device)
             with graph(ctx) as captured:
                 # One input was allocated before the capture, and one is a temporary of the graph's pool.
-                results = [comm.all_reduce(source, strategy=PULLS[number % 2]) for source in (x, x.clone())]
+                results = [comm.all_reduce(each, strategy=PULLS[number % 2]) for each in (x, x.clone())]
             graphs.append((captured, x, results))
     gc.collect()
     torch.cuda.empty_cache()
@@ -213,7 +213,7 @@ def test_torchs_allocators_register(expandable):
 
 
 def shuffled(ctx, rounds, token_counts):
-    comm, dice = communicator(ctx), random.Random(0)
+    comm, rng = communicator(ctx), random.Random(0)
     graphs = []
     with comm.capture() as handle:
         for tokens, strategy in zip(token_counts * 2, EXCHANGES + EXCHANGES[::-1], strict=True):
@@ -222,12 +222,12 @@ def shuffled(ctx, rounds, token_counts):
                 graphs.append((captured, x, comm.all_reduce(x, strategy=strategy)))
     wrong = torch.zeros((), dtype=torch.int64, device=ctx.device)
     for call in range(rounds):
-        captured, x, result = dice.choice(graphs)
+        captured, x, result = rng.choice(graphs)
         values, total = pattern(ctx, call, x.shape)
-        if dice.randrange(ctx.world) == ctx.rank:
+        if rng.randrange(ctx.world) == ctx.rank:
             be_late(ctx, 100)
-        if dice.random() < 0.3:
-            result = comm.all_reduce(values, strategy=dice.choice(EXCHANGES))
+        if rng.random() < 0.3:
+            result = comm.all_reduce(values, strategy=rng.choice(EXCHANGES))
         else:
             x.copy_(values)
             captured.replay()

@@ -18,23 +18,26 @@ def one_row_in_many_batches(ctx, case, batches):
     comm = communicator(ctx, deterministic=True)
     assert {*EXCHANGES, "backend"} <= set(comm.strategies)
 
-    def output(source, sink, strategy=None):
-        result = case.call(comm, source, sink, strategy=strategy)
-        return result.norm if sink else result.sum
+    def output(prologue, epilogue, strategy=None):
+        result = case.call(comm, prologue, epilogue, strategy=strategy)
+        return result.norm if epilogue else result.sum
 
-    source, sink = case.arguments(1, ctx.rank, 0, ctx.device)
-    alone = output(source, sink)
+    prologue, epilogue = case.arguments(1, ctx.rank, 0, ctx.device)
+    alone = output(prologue, epilogue)
     for tokens in batches:
-        many_source, many_sink = case.arguments(tokens, ctx.rank, 1, ctx.device)
+        many_prologue, many_epilogue = case.arguments(tokens, ctx.rank, 1, ctx.device)
         places = [0, tokens // 2, tokens - 1]
-        for name in source.keys() & {"x", "index", "weights", "shared"}:
-            many_source[name][places] = source[name]
-        if "rows" in source:
-            many_source["rows"][: len(source["rows"])] = source["rows"]
-        if sink:
-            many_sink["residual"][places], many_sink["weight"] = sink["residual"], sink["weight"]
+        for name in prologue.keys() & {"x", "index", "weights", "shared"}:
+            many_prologue[name][places] = prologue[name]
+        if "rows" in prologue:
+            many_prologue["rows"][: len(prologue["rows"])] = prologue["rows"]
+        if epilogue:
+            many_epilogue["residual"][places], many_epilogue["weight"] = (
+                epilogue["residual"],
+                epilogue["weight"],
+            )
         for strategy in comm.strategies:
-            rows = output(many_source, many_sink, strategy)[places]
+            rows = output(many_prologue, many_epilogue, strategy)[places]
             assert_same_bits(rows, alone.expand(3, -1), f"{strategy}, {tokens} tokens")
     comm.check()
 

@@ -11,7 +11,7 @@ import pytest
 
 from engine_plugin.kernels._sources import sources
 from engine_plugin.kernels._spec import KernelSpec, Signature
-from engine_plugin.strategies._geometry import ladder
+from engine_plugin.strategies._launch_configs import size_classes
 from engine_plugin.strategies._selftest import NORM_SIGNATURE
 from tests.support.cases import BF16
 from tests.support.machine_code import RELEASES, compile_with, disassemble
@@ -131,7 +131,7 @@ def test_the_check_sees_these_releases_drop_the_predicate_of_a_multicast_store(r
 
 def unguarded_multicast_stores(release, arch, signature, exchange, ptx=PTX):
     """A probe cannot show what the optimiser does to the branch inside a whole kernel."""
-    spec = KernelSpec(signature, exchange, 4, ladder(signature, exchange, True)[-1].geometry)
+    spec = KernelSpec(signature, exchange, 4, size_classes(signature, exchange, True)[-1].launch_config)
     (kernel,) = disassemble(compile_with(release, spec.code(), arch, {"ptx.cuh": ptx.encode()})).values()
     line = ptx[: ptx.index('"multimem.st')].count("\n") + 1
     stores = [each for each in kernel if each.opcode.startswith("STG") and abs(each.line - line) <= 2]

@@ -19,15 +19,15 @@ def opcheck(ctx, case):
             calls.append((op, args))
             return op(*args)
 
-    source, sink = Case(**vars(case) | {"extremes": False}).arguments(3, ctx.rank, 0, ctx.device)
-    source = {
+    prologue, epilogue = Case(**vars(case) | {"extremes": False}).arguments(3, ctx.rank, 0, ctx.device)
+    prologue = {
         name: value.nan_to_num() if name == "weights" and value is not None else value
-        for name, value in source.items()
+        for name, value in prologue.items()
     }
     with ctx.monkeypatch.context() as patch, Record():
         tracing = iter([True, False])  # the op then calls the communicator for real
         patch.setattr("engine_plugin.communicator.is_dynamo_compiling", lambda: next(tracing))
-        case.call(comm, source, sink)
+        case.call(comm, prologue, epilogue)
     ((op, args),) = calls
     assert op is getattr(torch.ops.tpfuse, case.method).default
     assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
@@ -41,7 +41,9 @@ def test_opcheck(ranks, case):
 def compiled(ctx, case, backend):
     comm = communicator(ctx, deterministic=True)
     torch._dynamo.reset()
-    call = torch.compile(lambda source, sink: case.call(comm, source, sink), fullgraph=True, backend=backend)
+    call = torch.compile(
+        lambda prologue, epilogue: case.call(comm, prologue, epilogue), fullgraph=True, backend=backend
+    )
     for tokens in (3, 2, 4):
         before = comm.stats()["operations"].get(case.method, 0)
         result = call(*case.arguments(tokens, ctx.rank, tokens, ctx.device))
@@ -56,14 +58,14 @@ def test_methods_compile_as_one_graph(ranks, case):
 
 def compiled_in_place(ctx):
     comm, case = communicator(ctx), Case()
-    source, sink = case.arguments(3, ctx.rank, 0, ctx.device)
+    prologue, epilogue = case.arguments(3, ctx.rank, 0, ctx.device)
 
     @torch.compile(fullgraph=True, backend="aot_eager")
     def layer(x, residual, weight):
         return comm.all_reduce_norm(x, residual, weight, 1e-6, out={"residual": residual})
 
-    result = layer(source["x"], sink["residual"], sink["weight"])
-    assert result.residual is sink["residual"]
+    result = layer(prologue["x"], epilogue["residual"], epilogue["weight"])
+    assert result.residual is epilogue["residual"]
     assert_same_results(result, case.expected(3, ctx.world, 0, ctx.device))
 
 

@@ -43,8 +43,8 @@ def test_any_sequence_of_calls_gives_the_reference_bits(world, operations, token
         st.lists(steps(operations, token_counts), min_size=2, max_size=4),
         st.randoms(),
     )
-    def check(epoch, distinct, dice):
-        run_program(world, epoch, distinct + dice.choices(distinct, k=3), dice.randrange(2**32))
+    def check(epoch, distinct, rng):
+        run_program(world, epoch, distinct + rng.choices(distinct, k=3), rng.randrange(2**32))
 
     check()
 
@@ -99,10 +99,10 @@ FAULTS = {
 
 def stress(strategy, **options):
     for seed in range(12):
-        dice = random.Random(seed)
+        rng = random.Random(seed)
         modes = ("registered", "staged", "registered", "eager")
         program = [
-            Step("fused", 3, (strategy,) * 2, mode, dice.choice([None, None, 0, 1])) for mode in modes * 2
+            Step("fused", 3, (strategy,) * 2, mode, rng.choice([None, None, 0, 1])) for mode in modes * 2
         ]
         run_program(3, 0, program, seed, **options)
 

@@ -118,11 +118,13 @@ def test_ue8m0_scales_are_the_next_powers_of_two():
 @pytest.mark.gpu
 @pytest.mark.parametrize("quant", ["static_fp8", "token_fp8", "group_fp8_pow2:ue8m0", "nvfp4:128x4"])
 def test_the_reference_gives_the_same_bits_on_a_gpu(quant):
-    source, sink = Case(2944, quant=quant, extremes=True, pre_weight=FP32, bias=True).arguments(
+    prologue, epilogue = Case(2944, quant=quant, extremes=True, pre_weight=FP32, bias=True).arguments(
         64, 0, 0, "cpu"
     )
-    scale = sink["quant"].scale
-    moved = {name: value.cuda() if torch.is_tensor(value) else value for name, value in sink.items()}
-    moved["quant"] = Quant(sink["quant"].kind, sink["quant"].layout, None if scale is None else scale.cuda())
-    on_gpu = [result.cpu() for result in reference.sink(source["x"].cuda(), **moved)]
-    assert_same_results(on_gpu, reference.sink(source["x"], **sink))
+    scale = epilogue["quant"].scale
+    moved = {name: value.cuda() if torch.is_tensor(value) else value for name, value in epilogue.items()}
+    moved["quant"] = Quant(
+        epilogue["quant"].kind, epilogue["quant"].layout, None if scale is None else scale.cuda()
+    )
+    on_gpu = [result.cpu() for result in reference.sink(prologue["x"].cuda(), **moved)]
+    assert_same_results(on_gpu, reference.sink(prologue["x"], **epilogue))

@@ -170,14 +170,14 @@ def test_bad_arguments_are_named_and_ranks_that_disagree_fail(ranks):
 @pytest.mark.parametrize(("world", "epoch"), [(3, 0), (3, 2**52 - 4), (12, 254)])
 def test_the_protocols_under_late_stores_and_early_launches(world, epoch):
     """A gather of raw bytes meets its peers only once, so one of them may be a call ahead."""
-    dice, generator = random.Random(epoch), torch.Generator().manual_seed(world)
+    rng, generator = random.Random(epoch), torch.Generator().manual_seed(world)
     with Simulation(world, epoch=epoch, workspace_bytes=2 << 20) as simulation:
         checks = []
         for _ in range(24):
-            kind = dice.choice(["raw", "raw", "gather", "scatter", "pull"])
+            kind = rng.choice(["raw", "raw", "gather", "scatter", "pull"])
             parts = list(torch.randn(world, world, 64, generator=generator).to(BF16))
             parts = [part.view(torch.int16) for part in parts] if kind == "raw" else parts
-            simulation.delay(dice.randrange(world), 100e-6)
+            simulation.delay(rng.randrange(world), 100e-6)
             for rank, (shards, x) in enumerate(zip(simulation.shards, parts, strict=True)):
                 if kind == "pull":
                     result = simulation.dispatchers[rank].run(

@@ -48,13 +48,17 @@ def without_values(ctx):
     }
 
 
-def with_each_tensor_changed(source, sink, change):
-    for name, value in (source | sink).items():
+def with_each_tensor_changed(prologue, epilogue, change):
+    for name, value in (prologue | epilogue).items():
         if isinstance(value, Quant):
-            yield "quant's scale", source, sink | {name: Quant.static_fp8(change(value.scale))}
+            yield "quant's scale", prologue, epilogue | {name: Quant.static_fp8(change(value.scale))}
         elif isinstance(value, torch.Tensor):
             changed = {name: change(value)}
-            yield (name, source | changed, sink) if name in source else (name, source, sink | changed)
+            yield (
+                (name, prologue | changed, epilogue)
+                if name in prologue
+                else (name, prologue, epilogue | changed)
+            )
 
 
 def right_results(ctx):
@@ -65,8 +69,10 @@ def right_results(ctx):
         for strategy in (None, "backend"):
             case.call(comm, *arguments, strategy=strategy)
             for kind, change in WITH_VALUES.items():
-                for name, source, sink in with_each_tensor_changed(*arguments, change):
-                    result = case.call(comm, source, sink, strategy=strategy)._replace(scale=expected.scale)
+                for name, prologue, epilogue in with_each_tensor_changed(*arguments, change):
+                    result = case.call(comm, prologue, epilogue, strategy=strategy)._replace(
+                        scale=expected.scale
+                    )
                     assert_same_results(result, expected, f"{kind} {name}")
                     assert not any(each.requires_grad for each in result if each is not None)
 
@@ -112,9 +118,9 @@ def refusals(ctx):
 
     for kind, change in kinds.items() if ctx.rank == 0 else ():
         for case in CASES:
-            for name, source, sink in with_each_tensor_changed(*arguments[case], change):
+            for name, prologue, epilogue in with_each_tensor_changed(*arguments[case], change):
                 with pytest.raises(TypeError, match=f"^{name} .*{kind}"):
-                    case.call(comm, source, sink)
+                    case.call(comm, prologue, epilogue)
         for name, call in calls:
             with pytest.raises(TypeError, match=f"^{name} .*{kind}"):
                 call(change(x))

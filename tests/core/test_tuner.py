@@ -94,10 +94,10 @@ def test_one_disturbed_timing_decides_nothing(ranks, slow_pass):
 
 def jagged(ctx, seed):
     """Times that follow no curve, so that winners change often, and by a hair as well as by far."""
-    dice, timed = random.Random(seed), {}
+    rng, timed = random.Random(seed), {}
 
     def stopwatch(kind, tokens, candidates, passes):
-        times = [dice.choice([1, 1.01, 1.03, 1.5, 1e4]) for _ in candidates]
+        times = [rng.choice([1, 1.01, 1.03, 1.5, 1e4]) for _ in candidates]
         timed[kind, candidates[0][0], tokens] = {
             name: t for (_, name), t in zip(candidates, times, strict=True)
         }

@@ -17,7 +17,7 @@ from tests.support.simulation import Simulation
 
 @pytest.mark.parametrize("world", [2, 8, 16])
 def test_multicast_takes_turns_with_unicast_on_one_workspace(world):
-    dice = random.Random(world)
+    rng = random.Random(world)
     pairs = [
         MULTICAST,
         MULTICAST[::-1],
@@ -25,8 +25,8 @@ def test_multicast_takes_turns_with_unicast_on_one_workspace(world):
         ("two_shot_pull", "switch_reduce"),
     ]
     steps = [
-        Step("fused", 3, pair, dice.choice(["eager", "registered"]), dice.choice([None, 0, 1]))
-        for pair in dice.choices(pairs, k=4) + pairs
+        Step("fused", 3, pair, rng.choice(["eager", "registered"]), rng.choice([None, 0, 1]))
+        for pair in rng.choices(pairs, k=4) + pairs
     ]
     run_program(world, 2**32 - 4, steps, world, workspace_bytes=2 << 20)
 

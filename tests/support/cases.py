@@ -100,13 +100,13 @@ class Case:
     hidden: int = 4096
     dtype: torch.dtype = BF16
     method: str = "all_reduce_norm"
-    # The source
+    # The prologue
     top_k: int = 8  # or experts
     index_dtype: torch.dtype = torch.int32
     expert_weights: torch.dtype | None = FP32
     shared: bool = True
     routed_scale: float = 1.0
-    # The sink
+    # The epilogue
     residual: bool = True
     bias: bool = False
     pre_weight: torch.dtype | None = None
@@ -123,7 +123,7 @@ class Case:
         return ",".join(changed).replace("torch.", "") or "usual"
 
     def arguments(self, tokens, rank, seed, device):
-        """Keywords for the method. Those of the sink are equal on all ranks."""
+        """Keywords for the method. Those of the epilogue are equal on all ranks."""
         own = torch.Generator(device).manual_seed(1000 * seed + rank + 1)
         common = torch.Generator(device).manual_seed(1000 * seed)
 
@@ -135,9 +135,12 @@ class Case:
             return (_spoil(values, self.dtype) if self.extremes else values).to(self.dtype)
 
         if self.method.startswith("all_reduce"):
-            source = {"x": rows(own, tokens)}
+            prologue = {"x": rows(own, tokens)}
         else:
-            source = {"shared": rows(own, tokens) if self.shared else None, "routed_scale": self.routed_scale}
+            prologue = {
+                "shared": rows(own, tokens) if self.shared else None,
+                "routed_scale": self.routed_scale,
+            }
         if self.method.startswith("moe_finalize"):
             count = tokens * self.top_k + 3
             index = torch.randint(
@@ -145,17 +148,17 @@ class Case:
             ).clamp(min=-1)
             weights = draw(own, self.expert_weights, tokens, self.top_k)
             weights = None if weights is None else weights.masked_fill(index < 0, torch.nan)
-            source |= {"rows": rows(own, count), "index": index.to(self.index_dtype), "weights": weights}
+            prologue |= {"rows": rows(own, count), "index": index.to(self.index_dtype), "weights": weights}
         if self.method.startswith("moe_reduce"):
-            source |= {
+            prologue |= {
                 "experts": rows(own, self.top_k, tokens),
                 "scales": draw(own, self.expert_weights, self.top_k, tokens),
             }
         if not self.method.endswith("_norm"):
-            return source, {}
+            return prologue, {}
         kind, _, layout = self.quant.partition(":")
         scale = {"static_fp8": 0.0123, "nvfp4": 321.5}.get(kind)
-        return source, {
+        return prologue, {
             "residual": rows(common, tokens) if self.residual else None,
             "weight": draw(common, self.weight or self.dtype, self.hidden),
             "eps": self.eps,
@@ -165,24 +168,24 @@ class Case:
             "quant": Quant(kind, layout, scale and torch.full((1,), scale, device=device)) if kind else None,
         }
 
-    def call(self, comm, source, sink, **options):
-        if not sink:
-            return NormResult(getattr(comm, self.method)(**source, **options), None, None, None, None)
-        return getattr(comm, self.method)(**source, **sink, outputs=self.outputs, **options)
+    def call(self, comm, prologue, epilogue, **options):
+        if not epilogue:
+            return NormResult(getattr(comm, self.method)(**prologue, **options), None, None, None, None)
+        return getattr(comm, self.method)(**prologue, **epilogue, outputs=self.outputs, **options)
 
     def expected(self, tokens, world, seed, device, add=reference.all_reduce):
         parts = []
         for rank in range(world):
-            source, sink = self.arguments(tokens, rank, seed, device)
+            prologue, epilogue = self.arguments(tokens, rank, seed, device)
             parts.append(
-                source["x"]
-                if "x" in source
-                else getattr(reference, self.method.removesuffix("_norm"))(**source)
+                prologue["x"]
+                if "x" in prologue
+                else getattr(reference, self.method.removesuffix("_norm"))(**prologue)
             )
         total = add(parts)
         return (
-            self.only_outputs(reference.sink(total, **sink))
-            if sink
+            self.only_outputs(reference.sink(total, **epilogue))
+            if epilogue
             else NormResult(total, None, None, None, None)
         )
 
@@ -194,7 +197,7 @@ class Case:
     def check(self, ctx, comm, token_counts, strategies, add=reference.all_reduce):
         for seed, tokens in enumerate(token_counts):
             expected = self.expected(tokens, ctx.world, seed, ctx.device, add)
-            source, sink = self.arguments(tokens, ctx.rank, seed, ctx.device)
+            prologue, epilogue = self.arguments(tokens, ctx.rank, seed, ctx.device)
             for turn, strategy in enumerate(strategies):
                 if (seed + turn) % ctx.world == ctx.rank:
                     be_late(ctx)
@@ -206,7 +209,9 @@ class Case:
                 }
                 if self.quant == "static_fp8":
                     out.pop("scale", None)
-                result = self.call(comm, source, sink, out=out if sink else out["sum"], strategy=strategy)
+                result = self.call(
+                    comm, prologue, epilogue, out=out if epilogue else out["sum"], strategy=strategy
+                )
                 comm.check()
                 assert all(getattr(result, name) is buffer for name, buffer in out.items())
                 assert_same_results(result, expected, f"{strategy}, {tokens} tokens:")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from engine_plugin import _codecs, reference
-from engine_plugin.kernels._spec import Signature, SourceSpec
+from engine_plugin.kernels._spec import PrologueSpec, Signature
 from engine_plugin.strategies._dispatcher import ALL_REDUCE
 from engine_plugin.strategies._operation import Inputs, Request, Scalars
 from engine_plugin.strategies._selftest import NORM, NORM_SIGNATURE
@@ -68,13 +68,13 @@ class Program:
 
     def load(self):
         for dispatcher in self.simulation.dispatchers:
-            dispatcher.load(Signature(BF16), FUSED, FUSED._replace(source=SourceSpec("moe_finalize", 1)))
+            dispatcher.load(Signature(BF16), FUSED, FUSED._replace(prologue=PrologueSpec("moe_finalize", 1)))
 
     def launch(self, step):
         values, index = self.tensors[step.tokens]
         for dispatcher, own in zip(self.simulation.dispatchers, values, strict=True):
-            for source, strategy in enumerate(step.strategies):
-                x, target, residual = own[source], own[1 - source], own[2]
+            for prologue, strategy in enumerate(step.strategies):
+                x, target, residual = own[prologue], own[1 - prologue], own[2]
                 if step.operation == "plain":
                     dispatcher.run(ALL_REDUCE, Inputs(x), Scalars(), {"sum": target}, strategy)
                     continue
@@ -86,17 +86,17 @@ class Program:
 
     def predict(self, step):
         values, index = self.expected[step.tokens], self.tensors[step.tokens][1]
-        for source, strategy in enumerate(step.strategies):
-            parts = list(values[:, source])
+        for prologue, strategy in enumerate(step.strategies):
+            parts = list(values[:, prologue])
             if step.operation == "moe":
                 parts = [reference.moe_finalize(part, index, None) for part in parts]
             total = emulated_sum(parts, strategy)
             for own in values:
                 if step.operation == "plain":
-                    own[1 - source] = total
+                    own[1 - prologue] = total
                 else:
                     result = reference.sink(total, own[2], self.weight, EPS)
-                    own[1 - source], own[2] = result.norm, result.residual
+                    own[1 - prologue], own[2] = result.norm, result.residual
 
     def check(self, seed):
         assert self.simulation.run(seed) == [None] * self.world

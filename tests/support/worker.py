@@ -132,7 +132,7 @@ class _TestModuleFinder:
 
 class _RewritingLoader(importlib.machinery.SourceFileLoader):
     def get_code(self, fullname):
-        source = self.get_data(self.path)
-        tree = ast.parse(source, self.path)
-        rewrite_asserts(tree, source, self.path)
+        prologue = self.get_data(self.path)
+        tree = ast.parse(prologue, self.path)
+        rewrite_asserts(tree, prologue, self.path)
         return compile(tree, self.path, "exec", dont_inherit=True)

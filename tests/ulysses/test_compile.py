@@ -79,10 +79,10 @@ def test_triton_compiles_the_pack_kernels(arch, dtype, packs, fp8, tmp_path, mon
     x, wire = torch.empty(2, 3, 4, 96, dtype=dtype), torch.empty(24, 100 if fp8 else 192, dtype=torch.uint8)
     arguments, constants = launch_arguments(x, wire, torch.empty(1, dtype=torch.int32), 2, packs, fp8)
     signature = dict(zip(move_rows.arg_names, map(mangle_type, arguments), strict=False))
-    source = triton.compiler.ASTSource(
+    prologue = triton.compiler.ASTSource(
         move_rows, signature | dict.fromkeys(constants, "constexpr"), constants
     )
-    compiled = triton.compile(source, target=GPUTarget("cuda", arch, 32))
+    compiled = triton.compile(prologue, target=GPUTarget("cuda", arch, 32))
     assert compiled.asm["cubin"].startswith(b"\x7fELF")
     # An approximate quotient, or a fused product, would give other bits than the push kernel's.
     assert not re.search(r"\b(div\.(full|approx)|rcp\.approx|fma\.rn\.f32)", compiled.asm["ptx"])

@@ -86,18 +86,18 @@ def group_of(world, workspace_bytes=WORKSPACE_BYTES, **options):
 
 def run_program(world, seed, fp8_odds=0, **options):
     """Empty shards let a rank run ahead as far as the protocol allows. One pair of calls is replayed."""
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     with group_of(world, epoch=EPOCHS[seed % len(EPOCHS)], **options) as group:
         graphs = []
         for turn in range(3):
-            tokens = tuple(dice.choice([0, 1, 9, 70 if world < 8 else 20]) for _ in range(world))
-            fp8 = dice.random() < fp8_odds
-            case = Case(tokens, dice.randint(1, 2 * world), batch=2, head_size=128, fp8=fp8, seed=seed + turn)
+            tokens = tuple(rng.choice([0, 1, 9, 70 if world < 8 else 20]) for _ in range(world))
+            fp8 = rng.random() < fp8_odds
+            case = Case(tokens, rng.randint(1, 2 * world), batch=2, head_size=128, fp8=fp8, seed=seed + turn)
             graphs.append(ThereAndBack(group, case))
         for batch in (graphs, graphs[-1:]):
             for graph in batch:
-                if dice.random() < 0.5:
-                    group.simulation.delay(dice.randrange(world), 200e-6)
+                if rng.random() < 0.5:
+                    group.simulation.delay(rng.randrange(world), 200e-6)
                 graph.change_data()
                 graph.replay()
             group.run(seed)

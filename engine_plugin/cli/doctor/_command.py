@@ -24,7 +24,7 @@ from engine_plugin.engines._options import EngineOptions, parse_options
 from engine_plugin.kernels import _nvrtc
 from engine_plugin.kernels._spec import KernelSpec, Signature
 from engine_plugin.strategies import _plan
-from engine_plugin.strategies._geometry import ladder
+from engine_plugin.strategies._launch_configs import size_classes
 
 ARCH_WITHOUT_A_GPU = 90
 
@@ -129,7 +129,9 @@ def _gpus(required: bool) -> Finding:
 def _compiler() -> Finding:
     """This needs no GPU, so an image's build finds a missing NVRTC or a wheel without its sources."""
     signature, exchange = Signature(torch.bfloat16), "one_shot_push"
-    spec = KernelSpec(signature, exchange, 2, ladder(signature, exchange, has_clusters=True)[0].geometry)
+    spec = KernelSpec(
+        signature, exchange, 2, size_classes(signature, exchange, has_clusters=True)[0].geometry
+    )
     try:
         major, minor = _nvrtc.version()
         _nvrtc.compile_kernel(spec.code(), ARCH_WITHOUT_A_GPU)

@@ -16,7 +16,7 @@ from engine_plugin.config import Config
 from engine_plugin.engines._steps import serving_timeout_s
 from engine_plugin.errors import CollectiveError, CollectiveMismatch
 from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.strategies._admission import _LEAST_BYTES_A_RANK
+from engine_plugin.strategies._admission import LEAST_BYTES_PER_RANK
 from engine_plugin.ulysses import Layout, Ulysses
 from engine_plugin.ulysses._layout import HeadSplit
 from engine_plugin.ulysses._streams import is_capturing
@@ -41,7 +41,7 @@ class Group:
         changes = {
             "tune": False,
             "plan": None,
-            "workspace_bytes": max(_SMALLEST_WORKSPACE, group.size() * _LEAST_BYTES_A_RANK),
+            "workspace_bytes": max(_SMALLEST_WORKSPACE, group.size() * LEAST_BYTES_PER_RANK),
             "timeout_s": serving_timeout_s(config, limit.total_seconds()),
         }
         with ExitStack() as undo:
