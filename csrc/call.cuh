@@ -26,50 +26,50 @@ class Call {
 
  public:
   // Construct it after starting the first tile's loads, because the assembler waits for these two at once.
-  DEVICE explicit Call(const Params& params, bool is_control = !S::kControlWarp)
-      : params_(params),
-        progress_(ptx::load_now(&params.state->progress)),
-        failed_(ptx::load_now(&params.state->failed)),
+  DEVICE explicit Call(const CommParams& comm, bool is_control = !S::kControlWarp)
+      : comm_(comm),
+        progress_(ptx::load_now(&comm.state->progress)),
+        failed_(ptx::load_now(&comm.state->failed)),
         is_control_(is_control) {}
 
   // Also brings the parameters that locate these into the constant cache.
-  static DEVICE void warm(const Params& params) {
+  static DEVICE void warm(const CommParams& comm) {
     const bool wanted = ptx::thread_index() == 0;
-    ptx::warm_l2(params.state, wanted);
-    ptx::warm_l2(&reinterpret_cast<const Control*>(params.own_workspace)->headers[0][params.rank], wanted);
+    ptx::warm_l2(comm.state, wanted);
+    ptx::warm_l2(&reinterpret_cast<const Control*>(comm.own_workspace)->headers[0][comm.rank], wanted);
   }
 
   // Calls `meanwhile` while the headers travel.
   template <class Meanwhile>
-  static DEVICE void run_control_warp(const Params& params, Meanwhile meanwhile) {
-    Call call(params, true);
+  static DEVICE void run_control_warp(const CommParams& comm, Meanwhile meanwhile) {
+    Call call(comm, true);
     call.send_header(0);
     call.begin(0);
     meanwhile();
     call.finish();
   }
 
-  DEVICE const Params& params() const { return params_; }
-  DEVICE u32 rank() const { return params_.rank; }
+  DEVICE const CommParams& comm() const { return comm_; }
+  DEVICE u32 rank() const { return comm_.rank; }
   DEVICE u64 epoch(u32 calls_on = 0) const { return (progress_ + (calls_on << kBlockBits)) >> kBlockBits; }
   DEVICE bool failed() const { return failed_; }
   DEVICE Control& control(u32 peer) const { return *reinterpret_cast<Control*>(workspace(peer)); }
-  DEVICE Control& own_control() const { return *reinterpret_cast<Control*>(params_.own_workspace); }
+  DEVICE Control& own_control() const { return *reinterpret_cast<Control*>(comm_.own_workspace); }
 
   DEVICE char* workspace(u32 peer) const {
-    if constexpr (S::kWorld <= kListedRanks) return params_.workspaces[peer];
-    return params_.workspaces[0] + peer * (params_.workspaces[1] - params_.workspaces[0]);
+    if constexpr (S::kWorld <= kListedRanks) return comm_.workspaces[peer];
+    return comm_.workspaces[0] + peer * (comm_.workspaces[1] - comm_.workspaces[0]);
   }
 
   // That of the rank which is `step` ranks after this one.
   DEVICE char* rotated_workspace(u32 step) const {
-    if constexpr (S::kWorld <= kListedRanks) return params_.rotated[step];
+    if constexpr (S::kWorld <= kListedRanks) return comm_.rotated[step];
     return workspace((rank() + step) % S::kWorld);
   }
 
   // Where this call's push (0) or pull (1) buffer lies in any rank's workspace.
   DEVICE u32 buffer_offset(u32 kind) const {
-    return u32(sizeof(Control)) + (2 * kind + parity()) * params_.buffer_bytes;
+    return u32(sizeof(Control)) + (2 * kind + parity()) * comm_.buffer_bytes;
   }
 
   // Sends the header. An exchange calls this for each row, before it waits.
@@ -86,10 +86,10 @@ class Call {
   // Counts the call as begun. An exchange calls this for each row, once its sends are on their way.
   DEVICE void begin(u32 row) {
     if (!is_counter_lane() || ptx::block_index() != 0 || row != 0) return;
-    State& state = *params_.state;
+    State& state = *comm_.state;
     started_ = ptx::fetch_increment(&state.started);
-    ptx::add(&state.calls[params_.strategy], params_.counted_bytes != 0);
-    ptx::add(&state.bytes[params_.strategy], params_.counted_bytes);
+    ptx::add(&state.calls[comm_.strategy], comm_.counted_bytes != 0);
+    ptx::add(&state.bytes[comm_.strategy], comm_.counted_bytes);
   }
 
   // Tells the control warp, if there is one, that this thread has all it needs from the peers.
@@ -136,7 +136,7 @@ class Call {
     }
     ptx::pass_counting_barrier(kAllThreads, ptx::thread_index() >= kAllThreads - kWarp);
     const u32 share = ptx::block_index() ? 1 : (1u << kBlockBits) - (ptx::grid_blocks() - 1);
-    if (is_counter_lane()) ptx::add(&params_.state->progress, share);
+    if (is_counter_lane()) ptx::add(&comm_.state->progress, share);
   }
 
  private:
@@ -161,14 +161,14 @@ class Call {
 
   DEVICE u32 failure_mark() const { return u32(epoch()) | kCountLimit; }
   DEVICE u32 parity() const { return u32(epoch()) & 1; }
-  DEVICE u64 header() const { return params_.header | epoch() << kEpochShift; }
+  DEVICE u64 header() const { return comm_.header | epoch() << kEpochShift; }
   DEVICE u64 header_from(u32 peer) const { return ptx::load_system(&own_control().headers[parity()][peer]); }
   DEVICE bool is_current(u64 peer_header) const {
     return peer_header && (peer_header ^ header()) >> kEpochShift == 0;
   }
 
   DEVICE void check_peers(u32 missing, u64& since) {
-    if (ptx::load_device(&params_.state->failed)) {
+    if (ptx::load_device(&comm_.state->failed)) {
       failed_ = true;
       return;
     }
@@ -182,7 +182,7 @@ class Call {
     }
     const u64 now = ptx::nanoseconds();
     if (!since) since = now;
-    if (failure == Failure::kNone && i64(now - since) > i64(ptx::load_system(&params_.state->timeout_ns))) {
+    if (failure == Failure::kNone && i64(now - since) > i64(ptx::load_system(&comm_.state->timeout_ns))) {
       failure = Failure::kTimeout;
     }
     if (failure != Failure::kNone) fail(failure, missing, peer_header);
@@ -191,19 +191,19 @@ class Call {
   // Only the first failure is reported: the rest follow from it.
   DEVICE void fail(Failure failure, u32 peer, u64 peer_header) {
     failed_ = true;
-    if (ptx::fetch_increment(&params_.state->reporters)) return;
-    ptx::store_device(&params_.state->failed, failure_mark());
-    if (u32* alarm = params_.state->alarm) ptx::store_device(alarm, ~0u);
-    Status& status = *params_.status;
+    if (ptx::fetch_increment(&comm_.state->reporters)) return;
+    ptx::store_device(&comm_.state->failed, failure_mark());
+    if (u32* alarm = comm_.state->alarm) ptx::store_device(alarm, ~0u);
+    Status& status = *comm_.status;
     ptx::store_system(&status.peer, peer);
     ptx::store_system(&status.epoch, epoch());
     ptx::store_system(&status.own_header, header());
     ptx::store_system(&status.peer_header, peer_header);
-    ptx::store_system(&status.timeout_ns, ptx::load_system(&params_.state->timeout_ns));
+    ptx::store_system(&status.timeout_ns, ptx::load_system(&comm_.state->timeout_ns));
     ptx::store_release(&status.failure, u64(failure));
   }
 
-  const Params& params_;
+  const CommParams& comm_;
   const u64 progress_;
   u32 failed_;  // not a bool, which would be converted, and so waited for, as soon as it is loaded
   const bool is_control_;

@@ -1,35 +1,26 @@
-// Every collective is prologue -> exchange -> epilogue. engine_plugin/kernels/_spec.py writes the spec S that
-// picks and shapes the stages, and the entry point that calls this.
+// Every allreduce is a prologue, an exchange and an epilogue. The host writes the spec S that picks and
+// shapes the stages, and the entry point that calls this.
 #pragma once
 
-#include <call.cuh>
+#include <launch.cuh>
 #include <sink.cuh>
 #include <source.cuh>
 
 namespace tpfuse {
 
-DEVICE void wait_for_stream_order(const Params& params) {
-  ptx::wait_for_earlier_kernels();
-  // The next kernel starts only once every block is here, so it cannot take the SMs that this one needs.
-  if (params.dependent_launch) ptx::let_next_kernel_start();
-}
-
 template <class S, class Prologue, class Exchange>
-DEVICE void collective(const Params& params) {
+DEVICE void all_reduce(const AllReduceParams& params) {
   // No constructor reads what an earlier kernel may have written.
-  const Prologue prologue{params};
+  const Prologue prologue{params.args, params.comm};
   Exchange exchange(params);
-  Epilogue<S> epilogue(params);
-  const Tile<S> tile(params);
-  if (S::kControlWarp && ptx::thread_index() >= S::kThreads) {
-    wait_for_stream_order(params);
-    return Call<S>::run_control_warp(params, [&] { prologue.load_and_check(tile); });
-  }
+  Epilogue<S> epilogue(params.args);
+  const Tile<S> tile(params.args.chunk);
   // A norm's weight is cold in every layer of a model. This also gets the first addresses worked out early.
-  prologue.warm(tile);
-  epilogue.warm(tile);
-  if constexpr (S::kControlWarp) Call<S>::warm(params);
-  wait_for_stream_order(params);
+  const auto warm = [&] {
+    prologue.warm(tile);
+    epilogue.warm(tile);
+  };
+  if (!begin_kernel<S>(params.comm, warm, [&] { prologue.load_and_check(tile); })) return;
   exchange.run(prologue, epilogue, tile);
   epilogue.finish();
 }

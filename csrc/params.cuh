@@ -8,7 +8,7 @@ namespace tpfuse {
 // Up to this many ranks, each workspace may lie anywhere. More lie at a fixed stride (Call::workspace).
 constexpr u32 kListedRanks = 8;
 constexpr u32 kMaxBlocks = 2048;
-constexpr u32 kMaxStrategies = 8;
+constexpr u32 kMaxStrategies = 16;
 
 // A rank's private device memory.
 struct alignas(16) State {
@@ -21,6 +21,7 @@ struct alignas(16) State {
   u32 reporters;   // threads that have failed; only the first reports
   u64 calls[kMaxStrategies];
   u64 bytes[kMaxStrategies];
+  u64 padding;
 };
 
 enum class Failure : u64 { kNone, kTimeout, kMismatch, kOverlap, kElsewhere };
@@ -44,41 +45,12 @@ struct Control {
   u64 flags[kMaxBlocks][2][kPaddedWorld];  // by block, by stage of a barrier, then by sender
 };
 
-struct Params {
-  // These change from call to call.
-  const Pack* x;  // the tensor, the MoE rows, or the experts' outputs
-  const void* index;
-  const void* weights;
-  const Pack* shared;
-  const Pack* bias;
-  const void* pre_weight;
-  const Pack* residual;
-  const void* weight;
-  const float* quant_scale;
-  Pack* sum_out;
-  Pack* residual_out;
-  Pack* norm_out;
-  void* quant_out;
-  void* scale_out;
-  const u64* registered;  // null, or a row: where each rank has the memory that holds `x`, then a tag
-  u64 registered_tag;     // a row with another tag is another call's, unless its tag is zero
-  u64 header;             // all but the epoch
-  float routed_scale;
-  float eps;
-  float weight_bias;
-  u32 source_rows;  // MoE rows, or experts, or the packs in a run of a shard (exchange/shards.cuh)
-  u32 scale_row_stride;
-  u32 scale_column_stride;
-
-  // These belong to one chunk of one shape.
-  u64 packs;          // in the whole message
-  u64 counted_bytes;  // for the statistics: the message's size in its first chunk, otherwise zero
-  u32 first_row;
-  u32 rows;
-  u32 total_rows;
-  u32 strategy;
-
-  // These belong to the communicator.
+// What every kernel needs of its peer link.
+struct CommParams {
+  u64 header;            // all but the epoch
+  u64 counted_bytes;     // for the statistics: the message's size in its first chunk, otherwise zero
+  u32 strategy;          // which of the counters in State
+  u32 dependent_launch;  // whether the next kernel may start early
   State* state;
   Status* status;
   char* own_workspace;
@@ -86,8 +58,22 @@ struct Params {
   char* rotated[kListedRanks];  // by distance from this rank, so that no two ranks start with the same peer
   u32 buffer_bytes;             // a workspace is smaller than 4 GiB
   u32 rank;
-  u64 dependent_launch;  // whether the next kernel may start early
-  char* multicast;       // all ranks' workspaces at once, or null
+  char* multicast;  // all ranks' workspaces at once, or null
+};
+
+// A kernel's one argument. Each family of kernels has an Args of its own.
+template <class Args>
+struct Params {
+  Args args;
+  CommParams comm;
+};
+
+// The rows of a message that one launch covers.
+struct Chunk {
+  u64 packs;  // in the whole message
+  u32 first_row;
+  u32 rows;
+  u32 total_rows;
 };
 
 }  // namespace tpfuse

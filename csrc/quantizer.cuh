@@ -1,6 +1,7 @@
 // The epilogue's last step: FP8 or FP4 codes and their scales. reference.py defines each format.
 #pragma once
 
+#include <all_reduce_args.cuh>
 #include <minifloat.cuh>
 #include <row_reducer.cuh>
 #include <tile.cuh>
@@ -92,7 +93,7 @@ class Quantizer {
   static constexpr bool kPredictsAmax =
       S::kQuant == Quant::kTokenFp8 && S::kCluster && kLanes<typename S::Dtype> == 8;
 
-  DEVICE explicit Quantizer(const Params& params) : params_(params) {}
+  DEVICE explicit Quantizer(const AllReduceArgs& args) : args_(args) {}
 
   template <class Reducer>
   DEVICE void write(const Tile<S>& tile, const Packs<S>& norm, float given_scale, u32 predicted_amax,
@@ -120,10 +121,10 @@ class Quantizer {
   // The swizzled layouts pad the tokens to a whole tile, and a GEMM reads that padding.
   DEVICE void zero_padding_rows() const {
     if constexpr (kTileRows > 1) {
-      const u32 used = params_.total_rows % kTileRows;
-      if (used == 0 || params_.first_row + params_.rows < params_.total_rows) return;
+      const u32 used = args_.chunk.total_rows % kTileRows;
+      if (used == 0 || args_.chunk.first_row + args_.chunk.rows < args_.chunk.total_rows) return;
       constexpr u32 kTileWords = kTileRows * kBlockWords;
-      u32* words = static_cast<u32*>(params_.scale_out) + u64(params_.total_rows / kTileRows) * kTileWords;
+      u32* words = static_cast<u32*>(args_.scale_out) + u64(args_.chunk.total_rows / kTileRows) * kTileWords;
       for (u32 w = ptx::block_index() * S::kThreads + ptx::thread_index(); w < kTileWords;
            w += ptx::grid_blocks() * S::kThreads) {
         const u32 place = w % kTileRows;
@@ -159,7 +160,7 @@ class Quantizer {
   }
 
   DEVICE u64 scale_offset(const Tile<S>& tile, u32 column) const {
-    return u64(tile.token()) * params_.scale_row_stride + u64(column) * params_.scale_column_stride;
+    return u64(tile.token()) * args_.scale_row_stride + u64(column) * args_.scale_column_stride;
   }
 
   // Stores scale number `group` of a row's `kGroups`, four to a word. The last one zeroes the rest of its
@@ -192,7 +193,7 @@ class Quantizer {
     const float scale = fp8_scale(amax_bits, 1.0f / (512 * E4m3::kLargest));
     const Divisor divisor(scale);
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) store_codes<E4m3>(tile, v, divisor.into(values[v]));
-    if (tile.column(0) == 0) static_cast<float*>(params_.scale_out)[scale_offset(tile, 0)] = scale;
+    if (tile.column(0) == 0) static_cast<float*>(args_.scale_out)[scale_offset(tile, 0)] = scale;
   }
 
   DEVICE void write_fp8_group(const Tile<S>& tile, u32 v, const Values<Dtype>& values, float largest) const {
@@ -204,10 +205,10 @@ class Quantizer {
     const u32 group = tile.column(v) / kGroupPacks;
     if (tile.holds(v) && tile.column(v) % kGroupPacks == 0) {
       if constexpr (S::kPackedScales) {
-        store_scale_byte<S::kHidden / 128>(
-            static_cast<u32*>(params_.scale_out) + scale_offset(tile, group / 4), group, exponent);
+        store_scale_byte<S::kHidden / 128>(static_cast<u32*>(args_.scale_out) + scale_offset(tile, group / 4),
+                                           group, exponent);
       } else {
-        static_cast<float*>(params_.scale_out)[scale_offset(tile, group)] = scale;
+        static_cast<float*>(args_.scale_out)[scale_offset(tile, group)] = scale;
       }
     }
   }
@@ -216,11 +217,11 @@ class Quantizer {
     const u32 block = tile.column(v) / kBlockPacks, token = tile.token();
     if (!tile.holds(v) || tile.column(v) % kBlockPacks != 0) return;
     if constexpr (kTileRows == 1) {
-      static_cast<u8*>(params_.scale_out)[u64(token) * kBlocks + block] = u8(code);
+      static_cast<u8*>(args_.scale_out)[u64(token) * kBlocks + block] = u8(code);
     } else {
       const u32 place = kTileRows == 128 ? token % 32 * 4 + token % 128 / 32 : token % kTileRows;
       const u64 word = (u64(token / kTileRows) * kBlockWords + block / 4) * kTileRows + place;
-      store_scale_byte<kBlocks>(static_cast<u32*>(params_.scale_out) + word, block, code);
+      store_scale_byte<kBlocks>(static_cast<u32*>(args_.scale_out) + word, block, code);
     }
   }
 
@@ -247,12 +248,12 @@ class Quantizer {
     UNROLL for (u32 i = 0; i < kLanes<Dtype>; i += 2) codes |= u64(Format::pair(values[i], values[i + 1]))
                                                                << (i * Format::kBits);
     constexpr u32 kBits = kLanes<Dtype> * Format::kBits;
-    if constexpr (kBits == 64) static_cast<u64*>(params_.quant_out)[tile.offset(v)] = codes;
-    if constexpr (kBits == 32) static_cast<u32*>(params_.quant_out)[tile.offset(v)] = u32(codes);
-    if constexpr (kBits == 16) static_cast<u16*>(params_.quant_out)[tile.offset(v)] = u16(codes);
+    if constexpr (kBits == 64) static_cast<u64*>(args_.quant_out)[tile.offset(v)] = codes;
+    if constexpr (kBits == 32) static_cast<u32*>(args_.quant_out)[tile.offset(v)] = u32(codes);
+    if constexpr (kBits == 16) static_cast<u16*>(args_.quant_out)[tile.offset(v)] = u16(codes);
   }
 
-  const Params& params_;
+  const AllReduceArgs& args_;
 };
 
 }  // namespace tpfuse

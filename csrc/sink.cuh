@@ -24,20 +24,20 @@ class Epilogue {
     float quant_scale = 0;
   };
 
-  DEVICE explicit Epilogue(const Params& params) : params_(params), quantizer_(params) {}
+  DEVICE explicit Epilogue(const AllReduceArgs& args) : args_(args), quantizer_(args) {}
 
   DEVICE void warm(const Tile<S>& tile) const {
-    if constexpr (S::kResidual) tile.warm(params_.residual);
+    if constexpr (S::kResidual) tile.warm(args_.residual);
     const auto* weight =
-        Row<typename S::Weight, kLanes<Dtype>>::address(params_.weight, tile.column_to_read(0));
+        Row<typename S::Weight, kLanes<Dtype>>::address(args_.weight, tile.column_to_read(0));
     if constexpr (kNormalizes) ptx::warm_l2(weight, tile.row() == 0);
   }
 
   DEVICE Operands prefetch(const Tile<S>& tile) const {
     Operands operands;
-    if constexpr (S::kResidual) operands.residual = tile.load(params_.residual);
+    if constexpr (S::kResidual) operands.residual = tile.load(args_.residual);
     if constexpr (kPrefetchesColumns) load_columns(tile, operands);
-    if constexpr (Quantizer<S>::kTakesScale) operands.quant_scale = *params_.quant_scale;
+    if constexpr (Quantizer<S>::kTakesScale) operands.quant_scale = *args_.quant_scale;
     return operands;
   }
 
@@ -47,12 +47,12 @@ class Epilogue {
                       DeferredStores deferred_stores) {
     if constexpr (!kPrefetchesColumns) load_columns(tile, operands);
     if constexpr (S::kBias) add(packs, operands.bias);
-    if constexpr (S::kWritesSum) tile.store(params_.sum_out, packs);
+    if constexpr (S::kWritesSum) tile.store(args_.sum_out, packs);
     if constexpr (S::kPreNorm) packs = normalize<false>(tile, packs, operands.pre_weight, [] {});
     if constexpr (S::kResidual) add(packs, operands.residual);
     // Stores share a queue with the norm's shuffles, so they go out while its partial sums travel.
     const auto stores = [&] {
-      if constexpr (S::kWritesResidual) tile.store(params_.residual_out, packs);
+      if constexpr (S::kWritesResidual) tile.store(args_.residual_out, packs);
       deferred_stores();
     };
     if constexpr (kNormalizes) {
@@ -60,7 +60,7 @@ class Epilogue {
     } else {
       stores();
     }
-    if constexpr (S::kWritesNorm) tile.store(params_.norm_out, packs);
+    if constexpr (S::kWritesNorm) tile.store(args_.norm_out, packs);
     if constexpr (S::kQuant != Quant::kNone)
       quantizer_.write(tile, packs, operands.quant_scale, predicted_amax_, reducer_);
   }
@@ -76,9 +76,9 @@ class Epilogue {
   DEVICE void load_columns(const Tile<S>& tile, Operands& operands) const {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       const u32 column = tile.column_to_read(v);
-      if constexpr (S::kBias) operands.bias[v] = params_.bias[column];
-      if constexpr (S::kPreNorm) operands.pre_weight[v].load(params_.pre_weight, column);
-      if constexpr (kNormalizes) operands.weight[v].load(params_.weight, column);
+      if constexpr (S::kBias) operands.bias[v] = args_.bias[column];
+      if constexpr (S::kPreNorm) operands.pre_weight[v].load(args_.pre_weight, column);
+      if constexpr (kNormalizes) operands.weight[v].load(args_.weight, column);
     }
   }
 
@@ -96,7 +96,7 @@ class Epilogue {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       Values<Dtype> products = widen<Dtype>(packs[v]), weights;
       UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) {
-        weights[i] = weight[v][i] + params_.weight_bias;
+        weights[i] = weight[v][i] + args_.weight_bias;
         products[i] *= weights[i];
       }
       peak = max(peak, peak_of(products, weights) & tile.mask(v));
@@ -118,19 +118,19 @@ class Epilogue {
     const auto own_peak = [&] { return weighted_peak(tile, packs, weight); };
     const float squares = kPredicts ? reducer_.sum_and_max(of_packs, own_peak, peak, meanwhile)
                                     : reducer_.sum(of_packs, meanwhile);
-    const float factor = ptx::inverse_square_root(squares / float(S::kHidden) + params_.eps);
+    const float factor = ptx::inverse_square_root(squares / float(S::kHidden) + args_.eps);
     if constexpr (kPredicts) predicted_amax_ = predict_amax<Dtype>(peak, factor);
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       Values<Dtype> values = widen<Dtype>(packs[v]);
       UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) {
-        values[i] = values[i] * factor * (weight[v][i] + params_.weight_bias);
+        values[i] = values[i] * factor * (weight[v][i] + args_.weight_bias);
       }
       packs[v] = round_to<Dtype>(values);
     }
     return packs;
   }
 
-  const Params& params_;
+  const AllReduceArgs& args_;
   const Quantizer<S> quantizer_;
   RowReducer<S, S::kPreNorm + kNormalizes + (S::kQuant == Quant::kTokenFp8) + kPredictsAmax> reducer_;
   u32 predicted_amax_ = 0;

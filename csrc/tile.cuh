@@ -23,18 +23,18 @@ class Tile {
   static_assert(S::kBlocksPerRow * kBlockPacks >= kRowPacks && S::kThreads % kWarp == 0);
 
   // This thread's part of its block's first row. Every block of the grid has at least one.
-  DEVICE explicit Tile(const Params& params)
-      : params_(params),
+  DEVICE explicit Tile(const Chunk& chunk)
+      : chunk_(chunk),
         packs_left_(S::kHidden ? 0
                                : ptx::materialize(
-                                     u32(min(params.packs - u64(params.first_row) * kRowPacks, 1ull << 31)))),
+                                     u32(min(chunk.packs - u64(chunk.first_row) * kRowPacks, 1ull << 31)))),
         row_(ptx::block_index() / S::kBlocksPerRow),
         column_(block_column() + ptx::thread_index() / kWarp * kWarp * S::kPacks +
                 ptx::thread_index() % kWarp) {}
 
   // Moves to the block's next row, if there is one.
-  DEVICE bool advance() { return S::kLoops && (row_ += row_stride()) < params_.rows; }
-  DEVICE bool is_last() const { return !S::kLoops || row_ + row_stride() >= params_.rows; }
+  DEVICE bool advance() { return S::kLoops && (row_ += row_stride()) < chunk_.rows; }
+  DEVICE bool is_last() const { return !S::kLoops || row_ + row_stride() >= chunk_.rows; }
 
   static DEVICE u32 row_stride() { return ptx::grid_blocks() / S::kBlocksPerRow; }
   static DEVICE u32 block_column() { return ptx::block_index() % S::kBlocksPerRow * kBlockPacks; }
@@ -45,8 +45,9 @@ class Tile {
     return !kRagged || column < kRowPacks;
   }
 
-  DEVICE u32 row() const { return row_; }                        // within this launch
-  DEVICE u32 token() const { return params_.first_row + row_; }  // within the message
+  DEVICE u32 rows() const { return chunk_.rows; }               // in this launch
+  DEVICE u32 row() const { return row_; }                       // within this launch
+  DEVICE u32 token() const { return chunk_.first_row + row_; }  // within the message
 
   // Where this thread's pack number `v` lies: in the row, in this launch, in which of its spans, and in the
   // message.
@@ -98,7 +99,7 @@ class Tile {
     return kRagged ? u64(token()) * kRowPacks + column_to_read(v) : offset(v);
   }
 
-  const Params& params_;
+  const Chunk& chunk_;
   const u32 packs_left_;  // in the message, from this launch on
   u32 row_;
   const u32 column_;

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from engine_plugin._torch import allocator, keep_in_order
 from engine_plugin.strategies._operation import OUTPUTS, Inputs, Request, Scalars, examine
-from engine_plugin.strategies._shards import GATHER, SCATTER, result_shape
+from engine_plugin.strategies._shard_kernel import GATHER, SCATTER
+from engine_plugin.strategies._shards import result_shape
 
 # The open communicators, by name.
 communicators: WeakValueDictionary[str, Any] = WeakValueDictionary()

@@ -30,7 +30,7 @@ from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.strategies._graphs import CapturedGraphs
 from engine_plugin.strategies._operation import Inputs, Request, Scalars
 from engine_plugin.strategies._plan import Plan, place_of
-from engine_plugin.strategies._shards import GATHER, SCATTER
+from engine_plugin.strategies._shard_kernel import GATHER, SCATTER
 from engine_plugin.strategies._tuner import Progress
 
 if TYPE_CHECKING:

@@ -33,7 +33,7 @@ class AllToAll {
   static_assert(S::kWorld <= S::kThreads);
 
  public:
-  static DEVICE void run(const Params& params) {
+  static DEVICE void run(const Params<AllToAllArgs>& params) {
     // It never lets the next kernel start early: that one would take SMs from the work that this overlaps.
     ptx::wait_for_earlier_kernels();
     AllToAll(params).exchange();
@@ -43,27 +43,27 @@ class AllToAll {
   static constexpr u32 kPeers = S::kWorld - 1;
   static constexpr u32 kSlotPacks = (S::kDepth + Codec::kScaled) * S::kThreads;
 
-  DEVICE explicit AllToAll(const Params& params) : arguments_(params), call_(params) {}
+  DEVICE explicit AllToAll(const Params<AllToAllArgs>& params)
+      : args_(params.args), transfer_(params.args), call_(params.comm) {}
 
   DEVICE void exchange() {
-    const u32 slots = arguments_.tiles * kPeers, blocks = ptx::grid_blocks();
+    const u32 slots = args_.tiles * kPeers, blocks = ptx::grid_blocks();
     call_.send_header(0);
     call_.begin(0);
     for (u32 slot = ptx::block_index(); slot < slots; slot += blocks) send(slot);
     signal();
     // While the flags travel. The last blocks have the fewest slots, so they go first.
-    for (u32 i = blocks - 1 - ptx::block_index(); i < arguments_.tiles; i += blocks) keep(i);
+    for (u32 i = blocks - 1 - ptx::block_index(); i < args_.tiles; i += blocks) keep(i);
     await();
     for (u32 slot = ptx::block_index(); slot < slots; slot += blocks) receive(slot);
     call_.finish();
   }
 
   DEVICE void send(u32 slot) const {
-    const u32 peer = (call_.rank() + distance(slot)) % S::kWorld,
-              tile = arguments_.first_tile + slot / kPeers;
-    const Box& box = arguments_.route.sent[peer];
-    if (!Units<S>::exist(arguments_, box, tile)) return;
-    const Units<S> units(arguments_, box, arguments_.x_strides, tile);
+    const u32 peer = (call_.rank() + distance(slot)) % S::kWorld, tile = args_.first_tile + slot / kPeers;
+    const Box& box = transfer_.route.sent[peer];
+    if (!Units<S>::exist(transfer_, box, tile)) return;
+    const Units<S> units(transfer_, box, args_.x_strides, tile);
     const Tile coded = read(units);
     Pack* packs = address(peer, slot);
     Pack scales;
@@ -72,26 +72,26 @@ class AllToAll {
       scales.word[v] = coded[v].scale;
     }
     if constexpr (Codec::kScaled) {
-      const bool leads_row = ptx::thread_index() % arguments_.row_lanes == 0;
+      const bool leads_row = ptx::thread_index() % args_.row_lanes == 0;
       ptx::store_system(packs + scales_place(), scales, leads_row && units.holds(0) && !call_.failed());
     }
   }
 
   // This rank's own part is coded too, so that a result does not depend on where the tokens were.
   DEVICE void keep(u32 tile_of_launch) const {
-    const u32 tile = arguments_.first_tile + tile_of_launch;
-    const Box &from = arguments_.route.sent[call_.rank()], &to = arguments_.route.received[call_.rank()];
-    if (!Units<S>::exist(arguments_, from, tile)) return;
-    const Tile coded = read(Units<S>(arguments_, from, arguments_.x_strides, tile));
-    write(Units<S>(arguments_, to, arguments_.out_strides, tile), coded);
+    const u32 tile = args_.first_tile + tile_of_launch;
+    const Box &from = transfer_.route.sent[call_.rank()], &to = transfer_.route.received[call_.rank()];
+    if (!Units<S>::exist(transfer_, from, tile)) return;
+    const Tile coded = read(Units<S>(transfer_, from, args_.x_strides, tile));
+    write(Units<S>(transfer_, to, transfer_.out_strides, tile), coded);
   }
 
   DEVICE void receive(u32 slot) const {
     const u32 peer = (call_.rank() + S::kWorld - distance(slot)) % S::kWorld;
-    const u32 tile = arguments_.first_tile + slot / kPeers;
-    const Box& box = arguments_.route.received[peer];
-    if (!Units<S>::exist(arguments_, box, tile)) return;
-    const Units<S> units(arguments_, box, arguments_.out_strides, tile);
+    const u32 tile = args_.first_tile + slot / kPeers;
+    const Box& box = transfer_.route.received[peer];
+    if (!Units<S>::exist(transfer_, box, tile)) return;
+    const Units<S> units(transfer_, box, transfer_.out_strides, tile);
     const Pack* packs = address(call_.rank(), slot);
     Pack scales = {};
     if (Codec::kScaled && units.holds(0)) scales = ptx::load_system(packs + scales_place());
@@ -107,11 +107,11 @@ class AllToAll {
     Array<typename Codec::Unit, S::kDepth> loaded;
     UNROLL for (u32 v = 0; v < S::kDepth; ++v) {
       UNROLL for (u32 p = 0; p < Codec::kUnitPacks; ++p) {
-        loaded[v][p] = ptx::load_once(arguments_.x + units.offset(v, p), units.holds(v));
+        loaded[v][p] = ptx::load_once(args_.x + units.offset(v, p), units.holds(v));
       }
     }
     Tile coded;
-    UNROLL for (u32 v = 0; v < S::kDepth; ++v) coded[v] = Codec::encode(loaded[v], arguments_.row_lanes);
+    UNROLL for (u32 v = 0; v < S::kDepth; ++v) coded[v] = Codec::encode(loaded[v], args_.row_lanes);
     return coded;
   }
 
@@ -119,7 +119,7 @@ class AllToAll {
     UNROLL for (u32 v = 0; v < S::kDepth; ++v) {
       if (!units.holds(v)) continue;
       const typename Codec::Unit unit = Codec::decode(coded[v]);
-      UNROLL for (u32 p = 0; p < Codec::kUnitPacks; ++p) arguments_.out[units.offset(v, p)] = unit[p];
+      UNROLL for (u32 p = 0; p < Codec::kUnitPacks; ++p) args_.out[units.offset(v, p)] = unit[p];
     }
   }
 
@@ -151,15 +151,14 @@ class AllToAll {
 
   static DEVICE u32 distance(u32 slot) { return 1 + slot % kPeers; }
   static DEVICE u32 unit_place(u32 v) { return v * S::kThreads + ptx::thread_index(); }
-  DEVICE u32 scales_place() const {
-    return S::kDepth * S::kThreads + ptx::thread_index() / arguments_.row_lanes;
-  }
+  DEVICE u32 scales_place() const { return S::kDepth * S::kThreads + ptx::thread_index() / args_.row_lanes; }
   DEVICE bool is_flag_thread() const {
     return ptx::thread_index() < S::kWorld && ptx::thread_index() != call_.rank();
   }
   DEVICE u64 token() const { return call_.epoch() + 1; }  // never zero, as a fresh flag is
 
-  const Arguments<S> arguments_;
+  const AllToAllArgs& args_;
+  const Transfer<S> transfer_;
   Call<S> call_;
 };
 

@@ -27,48 +27,48 @@ struct Strides {
   u64 batch, token, head;
 };
 
-// What the fields of Params mean to an all-to-all.
-template <class S>
-struct Arguments {
-  DEVICE explicit Arguments(const Params& params)
-      : route(*static_cast<const Route<S::kWorld>*>(params.index)),
-        x(params.x),
-        out(params.sum_out),
-        row_packs(u32(params.packs)),
-        row_lanes(params.total_rows),
-        first_tile(params.first_row),
-        tiles(params.rows),
-        batch(route.batch),
-        x_strides{params.source_rows, params.scale_row_stride, params.scale_column_stride},
-        out_strides{u64(route.out_tokens) * route.out_heads * row_packs, u64(route.out_heads) * row_packs,
-                    row_packs} {}
-
-  const Route<S::kWorld>& route;
+struct AllToAllArgs {
+  const void* route;  // a Route
   const Pack* x;
   Pack* out;
+  Strides x_strides;
   u32 row_packs;
-  u32 row_lanes;  // threads a row: its units, and for FP8 idle ones up to a power of two
+  u32 row_lanes;  // threads per row: its units, and for FP8 idle ones up to a power of two
   u32 first_tile, tiles;
+};
+
+// The arguments, with what follows from their route.
+template <class S>
+struct Transfer {
+  DEVICE explicit Transfer(const AllToAllArgs& args)
+      : args(args),
+        route(*static_cast<const Route<S::kWorld>*>(args.route)),
+        batch(route.batch),
+        out_strides{u64(route.out_tokens) * route.out_heads * args.row_packs,
+                    u64(route.out_heads) * args.row_packs, args.row_packs} {}
+
+  const AllToAllArgs& args;
+  const Route<S::kWorld>& route;
   u32 batch;
-  Strides x_strides, out_strides;
+  Strides out_strides;
 };
 
 // One thread's part of a tile.
 template <class S>
 class Units {
  public:
-  static DEVICE bool exist(const Arguments<S>& arguments, const Box& box, u32 tile) {
-    return tile * kTileLanes < arguments.batch * box.tokens * box.heads * arguments.row_lanes;
+  static DEVICE bool exist(const Transfer<S>& transfer, const Box& box, u32 tile) {
+    return tile * kTileLanes < transfer.batch * box.tokens * box.heads * transfer.args.row_lanes;
   }
 
-  DEVICE Units(const Arguments<S>& arguments, const Box box, const Strides& strides, u32 tile)
-      : row_units_(arguments.row_packs / S::Codec::kUnitPacks) {
+  DEVICE Units(const Transfer<S>& transfer, const Box box, const Strides& strides, u32 tile)
+      : row_units_(transfer.args.row_packs / S::Codec::kUnitPacks) {
     UNROLL for (u32 v = 0; v < S::kDepth; ++v) {
       const u32 lane = tile * kTileLanes + v * S::kThreads + ptx::thread_index();
-      const u32 row = lane / arguments.row_lanes, unit = lane % arguments.row_lanes;
+      const u32 row = lane / transfer.args.row_lanes, unit = lane % transfer.args.row_lanes;
       const u32 place = row / box.heads, head = box.first_head + row % box.heads;
       const u32 item = place / box.tokens, token = box.first_token + place % box.tokens;
-      holds_[v] = item < arguments.batch && unit < row_units_;
+      holds_[v] = item < transfer.batch && unit < row_units_;
       offsets_[v] = item * strides.batch + token * strides.token + head * strides.head + unit;
     }
   }

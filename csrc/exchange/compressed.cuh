@@ -6,6 +6,7 @@
 // that peer in this call, because all ranks have ended the call that last used this buffer (call.cuh).
 #pragma once
 
+#include <all_reduce_args.cuh>
 #include <codec.cuh>
 #include <exchange/meeting.cuh>
 #include <tile.cuh>
@@ -19,12 +20,13 @@ class Compressed {
   static constexpr u32 kWorld = S::kWorld;
 
  public:
-  DEVICE explicit Compressed(const Params& params)
-      : params_(params), second_half_(ceil_div(params.rows * Tile<S>::kRowSpans, kWorld) * kWorld) {}
+  DEVICE explicit Compressed(const AllReduceParams& params)
+      : params_(params),
+        second_half_(ceil_div(params.args.chunk.rows * Tile<S>::kRowSpans, kWorld) * kWorld) {}
 
   template <class Prologue, class Epilogue>
   DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) const {
-    Call<S> call(params_);
+    Call<S> call(params_.comm);
     call.send_header(tile.row());
     call.begin(tile.row());
     send_parts(call, prologue, tile);
@@ -36,7 +38,7 @@ class Compressed {
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         packs[v] = tile.holds(v) ? sentinel() : Pack{};
         if (!tile.holds(v) || call.failed()) continue;
-        const Span sum(slot(call, params_.own_workspace, second_half_ + tile.span(v)));
+        const Span sum(slot(call, params_.comm.own_workspace, second_half_ + tile.span(v)));
         Values<Dtype> values;
         UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) values[i] = sum[i];
         packs[v] = round_to<Dtype>(values);
@@ -68,7 +70,7 @@ class Compressed {
         Values<Dtype> total = {};
         if (tile.holds(v)) {
           for (u32 sender = 0; sender < kWorld; ++sender) {
-            const Span part(slot(call, params_.own_workspace, tile.span(v) - call.rank() + sender));
+            const Span part(slot(call, params_.comm.own_workspace, tile.span(v) - call.rank() + sender));
             UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) total[i] += part[i];
           }
         }
@@ -84,7 +86,7 @@ class Compressed {
     return workspace + (call.buffer_offset(1) + span * Span::kSlotBytes);
   }
 
-  const Params& params_;
+  const AllReduceParams& params_;
   const u32 second_half_;
 };
 

@@ -10,42 +10,36 @@ namespace tpfuse {
 template <class S>
 class GatherPush {
  public:
-  DEVICE explicit GatherPush(const Params& params) : params_(params) {}
-
-  template <class Prologue, class Epilogue>
-  DEVICE void run(const Prologue& prologue, Epilogue&, Tile<S> tile) const {
+  static DEVICE void run(const ShardArgs& args, const CommParams& comm, Tile<S> tile) {
     constexpr u32 kWorld = S::kWorld, kPassRanks = min(kWorld, kRanksPerPass);
-    Packs<S> packs = prologue.prefetch(tile);
-    Call<S> call(params_);
+    Packs<S> packs = tile.load(args.input);
+    Call<S> call(comm);
     LamportBuffer<S> lamport(call);
     // In a hierarchical allreduce, a shard that a failed island has spoilt must not be passed on.
-    call.check_alarm(static_cast<const u32*>(params_.index));
+    call.check_alarm(args.alarm);
     for (;;) {
       call.send_header(tile.row());
-      OneHop<S, false>(call).send(tile, packs);
+      OneHop<S, false>(call, tile).send(tile, packs);
       call.begin(tile.row());
 
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         if (!tile.holds(v)) continue;
-        const Shards<S> shards(params_, tile, v);
+        const Shards<S> shards(args, tile, v);
         Pack* const slots = lamport.slot(tile.span(v) * kWorld);
         for (u32 first = 0; first < kWorld; first += kPassRanks) {
           const auto parts = lamport.template receive_from<kPassRanks>(first, slots, packs[v]);
           UNROLL for (u32 i = 0; i < kPassRanks; ++i) {
-            if (first + i < kWorld) params_.sum_out[shards.offset(first + i)] = parts[i];
+            if (first + i < kWorld) args.output[shards.offset(first + i)] = parts[i];
           }
         }
         lamport.template clear<kWorld>(slots, [&](u32 sender) { return lamport.is_awaited(sender); });
       }
       if (!tile.advance()) break;
-      packs = prologue.prefetch(tile);
+      packs = tile.load(args.input);
     }
     call.end_receiving();
     call.finish();
   }
-
- private:
-  const Params& params_;
 };
 
 }  // namespace tpfuse

@@ -11,23 +11,20 @@ namespace tpfuse {
 template <class S>
 class GatherRaw {
  public:
-  DEVICE explicit GatherRaw(const Params& params) : params_(params) {}
-
-  template <class Prologue, class Epilogue>
-  DEVICE void run(const Prologue& prologue, Epilogue&, const Tile<S>& first) const {
-    Call<S> call(params_);
+  static DEVICE void run(const ShardArgs& args, const CommParams& comm, const Tile<S>& first) {
+    Call<S> call(comm);
     call.send_header(first.row());
     call.begin(first.row());
     Tile<S> sent = first, received = first;
     do {
-      const Packs<S> packs = prologue.prefetch(sent);
+      const Packs<S> packs = sent.load(args.input);
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         if (!sent.holds(v)) continue;
         for (u32 step = 1; step < S::kWorld; ++step) {
           Pack* const to = slot(call, call.rotated_workspace(step), sent.span(v), call.rank());
           ptx::store_system(to, packs[v], !call.failed());
         }
-        params_.sum_out[Shards<S>(params_, sent, v).offset(call.rank())] = packs[v];
+        args.output[Shards<S>(args, sent, v).offset(call.rank())] = packs[v];
       }
     } while (sent.advance());
     Barrier<S>::signal(call, kInputReady);
@@ -35,11 +32,11 @@ class GatherRaw {
     do {
       UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
         if (!received.holds(v)) continue;
-        const Shards<S> shards(params_, received, v);
+        const Shards<S> shards(args, received, v);
         for (u32 sender = 0; sender < S::kWorld; ++sender) {
           if (sender == call.rank()) continue;
-          const Pack* const from = slot(call, params_.own_workspace, received.span(v), sender);
-          params_.sum_out[shards.offset(sender)] = call.failed() ? sentinel() : ptx::load_system(from);
+          const Pack* const from = slot(call, comm.own_workspace, received.span(v), sender);
+          args.output[shards.offset(sender)] = call.failed() ? sentinel() : ptx::load_system(from);
         }
       }
     } while (received.advance());
@@ -51,8 +48,6 @@ class GatherRaw {
     Pack* const buffer = reinterpret_cast<Pack*>(workspace + call.buffer_offset(1));
     return buffer + (span * S::kWorld + sender) * kWarp + ptx::thread_index() % kWarp;
   }
-
-  const Params& params_;
 };
 
 }  // namespace tpfuse

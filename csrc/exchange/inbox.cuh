@@ -28,7 +28,7 @@ class LamportBuffer {
   }
 
   // A buffer is an array of spans. This is the thread's slot in one of its own.
-  DEVICE Pack* slot(u32 span) const { return ptx::materialize(at(call_.params().own_workspace, span)); }
+  DEVICE Pack* slot(u32 span) const { return ptx::materialize(at(call_.comm().own_workspace, span)); }
 
   // Whether what `sender` sends to all comes through this rank's buffer.
   DEVICE bool is_awaited(u32 sender) const { return kMulticast || sender != call_.rank(); }
@@ -39,7 +39,7 @@ class LamportBuffer {
 
   DEVICE void send_to_all(u32 span, const Pack& pack, bool wanted = true) const {
     if constexpr (kMulticast) {
-      ptx::multicast_store(at(call_.params().multicast, span), pack, wanted && !call_.failed());
+      ptx::multicast_store(at(call_.comm().multicast, span), pack, wanted && !call_.failed());
     } else {
       UNROLL for (u32 step = 1; step < S::kWorld; ++step) {
         ptx::store_system(at(call_.rotated_workspace(step), span), pack, wanted && !call_.failed());

@@ -1,13 +1,14 @@
 // No exchange: a prologue before the backend's allreduce, or a epilogue after it.
 #pragma once
 
+#include <all_reduce_args.cuh>
 #include <tile.cuh>
 
 namespace tpfuse {
 
 template <class S>
 struct NoExchange {
-  DEVICE explicit NoExchange(const Params&) {}
+  DEVICE explicit NoExchange(const AllReduceParams&) {}
 
   template <class Prologue, class Epilogue>
   DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) const {

@@ -9,12 +9,12 @@ namespace tpfuse {
 template <class S>
 class OneShotPull : Pull<S> {
  public:
-  DEVICE explicit OneShotPull(const Params& params) : Pull<S>(params) {}
+  DEVICE explicit OneShotPull(const AllReduceParams& params) : Pull<S>(params) {}
 
   template <class Prologue, class Epilogue>
   DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) {
     constexpr u32 kBatch = kGatherBatch<S>;
-    Call<S> call(this->params_);
+    Call<S> call(this->params_.comm);
     this->share_inputs(call, prologue, tile);
     do {
       const auto operands = epilogue.prefetch(tile);

@@ -12,7 +12,7 @@ class OneHop {
   static constexpr u32 kWorld = S::kWorld;
 
  public:
-  DEVICE explicit OneHop(Call<S>& call) : call_(call), lamport_(call) {}
+  DEVICE OneHop(Call<S>& call, const Tile<S>&) : call_(call), lamport_(call) {}
 
   DEVICE void send(const Tile<S>& tile, Packs<S>& packs) const {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
@@ -22,9 +22,9 @@ class OneHop {
   }
 
   // A poll that sets out before the data can have landed only holds up the one that would find it.
-  DEVICE void delay_first_poll() const {
+  DEVICE void delay_first_poll(const Tile<S>& tile) const {
     constexpr u32 kRowBytes = (kMulticast ? 1 : kWorld - 1) * Tile<S>::kRowPacks * sizeof(Pack);
-    ptx::idle_for(min(kFlightCycles + call_.params().rows * kRowBytes / kBytesPerCycle, kLongestIdle));
+    ptx::idle_for(min(kFlightCycles + tile.rows() * kRowBytes / kBytesPerCycle, kLongestIdle));
   }
 
   DEVICE void relay(const Tile<S>&, Packs<S>&) const {}

@@ -5,6 +5,7 @@
 // meeting.cuh has the argument.
 #pragma once
 
+#include <all_reduce_args.cuh>
 #include <exchange/meeting.cuh>
 #include <tile.cuh>
 
@@ -14,16 +15,17 @@ template <class S>
 class Pull {
  public:
   // The host fills the table, not an earlier kernel, so this may run before the dependent-launch wait.
-  DEVICE explicit Pull(const Params& params) : params_(params) {
+  DEVICE explicit Pull(const AllReduceParams& params) : params_(params) {
+    const AllReduceArgs& args = params.args;
     UNROLL for (u32 rank = 0; rank < kKept; ++rank) {
-      inputs_[rank] = reinterpret_cast<const Pack*>(params.registered ? params.registered[rank] : 0);
+      inputs_[rank] = reinterpret_cast<const Pack*>(args.registered ? args.registered[rank] : 0);
     }
     // A released graph may still be replayed after its row has gone to another, and must then stage.
-    const u64 tag = params.registered ? params.registered[S::kWorld] : 0;
-    if (tag && tag != params.registered_tag) inputs_[0] = nullptr;
+    const u64 tag = args.registered ? args.registered[S::kWorld] : 0;
+    if (tag && tag != args.registered_tag) inputs_[0] = nullptr;
     // `x` may be a view into the memory that the table names, at the same place on every rank.
-    if (inputs_[0]) start_ = params.x - reinterpret_cast<const Pack*>(params.registered[params.rank]);
-    start_ += u64(params.first_row) * Tile<S>::kRowPacks;
+    if (inputs_[0]) start_ = args.x - reinterpret_cast<const Pack*>(args.registered[params.comm.rank]);
+    start_ += u64(args.chunk.first_row) * Tile<S>::kRowPacks;
   }
 
  protected:
@@ -84,16 +86,16 @@ class Pull {
     return reinterpret_cast<Pack*>(workspace + call.buffer_offset(1));
   }
 
-  DEVICE Pack* own_buffer(const Call<S>& call) const { return buffer(call, params_.own_workspace); }
+  DEVICE Pack* own_buffer(const Call<S>& call) const { return buffer(call, params_.comm.own_workspace); }
 
-  const Params& params_;
+  const AllReduceParams& params_;
 
  private:
   // A wide group's addresses do not fit in registers, and are looked up as they are needed.
   static constexpr u32 kKept = S::kWorld <= kRanksPerPass ? S::kWorld : 1;
 
   DEVICE const Pack* input(const Call<S>& call, u32 rank) const {
-    if (is_registered_) return reinterpret_cast<const Pack*>(params_.registered[rank]) + start_;
+    if (is_registered_) return reinterpret_cast<const Pack*>(params_.args.registered[rank]) + start_;
     return buffer(call, call.workspace(rank));
   }
 

@@ -7,6 +7,7 @@
 // the argument.
 #pragma once
 
+#include <all_reduce_args.cuh>
 #include <exchange/inbox.cuh>
 #include <tile.cuh>
 
@@ -15,7 +16,7 @@ namespace tpfuse {
 template <class S, class Hops>
 class Push {
  public:
-  DEVICE explicit Push(const Params& params) : params_(params) {}
+  DEVICE explicit Push(const AllReduceParams& params) : params_(params) {}
 
   template <class Prologue, class Epilogue>
   DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) const {
@@ -25,8 +26,8 @@ class Push {
     constexpr bool kEpilogueLoadsFirst = !S::kLoops && S::kPacks == 1 && !Prologue::kGathers;
     typename Epilogue::Operands operands;
     if constexpr (kEpilogueLoadsFirst) operands = epilogue.prefetch(tile);
-    Call<S> call(params_);
-    Hops hops(call);
+    Call<S> call(params_.comm);
+    Hops hops(call, tile);
     const auto send = [&](const Tile<S>& row) {
       Packs<S> packs = prologue.load(row, inputs);
       call.send_header(row.row());
@@ -58,7 +59,7 @@ class Push {
       }
     } else {
       if constexpr (!kEpilogueLoadsFirst) operands = epilogue.prefetch(tile);
-      if constexpr (S::kHidden) hops.delay_first_poll();
+      if constexpr (S::kHidden) hops.delay_first_poll(tile);
       hops.relay(tile, packs);
       finish(packs);
     }
@@ -66,7 +67,7 @@ class Push {
   }
 
  private:
-  const Params& params_;
+  const AllReduceParams& params_;
 };
 
 }  // namespace tpfuse

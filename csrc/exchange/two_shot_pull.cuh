@@ -14,11 +14,11 @@ namespace tpfuse {
 template <class S, bool kNvls = false>
 class TwoShotPull : Pull<S> {
  public:
-  DEVICE explicit TwoShotPull(const Params& params) : Pull<S>(params) {}
+  DEVICE explicit TwoShotPull(const AllReduceParams& params) : Pull<S>(params) {}
 
   template <class Prologue, class Epilogue>
   DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) {
-    Call<S> call(this->params_);
+    Call<S> call(this->params_.comm);
     this->share_inputs(call, prologue, tile);
     if constexpr (kNvls) ptx::fence_aliases();
     if (!call.failed()) add_up_own_spans(call, tile);
@@ -53,7 +53,7 @@ class TwoShotPull : Pull<S> {
     Packs<S> packs;
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
       const u32 owner = (span + v + ptx::block_index()) % S::kWorld;
-      const Pack* sums = this->buffer(call, kNvls ? this->params_.own_workspace : call.workspace(owner));
+      const Pack* sums = this->buffer(call, kNvls ? call.comm().own_workspace : call.workspace(owner));
       packs[v] = tile.holds(v) ? sentinel() : Pack{};
       if (tile.holds(v) && !call.failed()) packs[v] = ptx::load_system(sums + tile.position(v));
     }
@@ -64,7 +64,6 @@ class TwoShotPull : Pull<S> {
   // this rank's evenly, whichever of them will consume the sums.
   DEVICE void add_up_own_spans(const Call<S>& call, const Tile<S>& tile) const {
     constexpr u32 kWorld = S::kWorld, kBatch = kNvls ? 4 : kGatherBatch<S>, kStep = kWarps * kWorld;
-    const Params& params = this->params_;
     const auto row = [](u32 span) {
       return ptx::block_index() / S::kBlocksPerRow + span / kBlockSpans * Tile<S>::row_stride();
     };
@@ -72,17 +71,17 @@ class TwoShotPull : Pull<S> {
       return Tile<S>::block_column() + span % kBlockSpans * kWarp + ptx::thread_index() % kWarp;
     };
     const u32 first_own = (call.rank() + kWorld - ptx::block_index() % kWorld) % kWorld;
-    for (u32 span = first_own + ptx::thread_index() / kWarp * kWorld; row(span) < params.rows;
+    for (u32 span = first_own + ptx::thread_index() / kWarp * kWorld; row(span) < tile.rows();
          span += kBatch * kStep) {
       const auto position = [&](u32 b) {
         return row(span + b * kStep) * Tile<S>::kRowPacks + column(span + b * kStep);
       };
       const auto wanted = [&](u32 b) {
         const u32 own = span + b * kStep;
-        return row(own) < params.rows && tile.exists(row(own), column(own));
+        return row(own) < tile.rows() && tile.exists(row(own), column(own));
       };
       if constexpr (kNvls) {
-        Pack* const all = this->buffer(call, params.multicast);
+        Pack* const all = this->buffer(call, call.comm().multicast);
         Array<Pack, kBatch> sums = {};
         UNROLL for (u32 b = 0; b < kBatch; ++b) {
           if (wanted(b)) sums[b] = S::Dtype::nvls_sum(all + position(b));

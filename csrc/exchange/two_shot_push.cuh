@@ -15,10 +15,10 @@ class TwoHops {
   static constexpr u32 kWorld = S::kWorld;
 
  public:
-  DEVICE explicit TwoHops(Call<S>& call)
+  DEVICE TwoHops(Call<S>& call, const Tile<S>& tile)
       : call_(call),
         lamport_(call),
-        second_half_(ceil_div(call.params().rows * Tile<S>::kRowSpans, kWorld) * kWorld) {}
+        second_half_(ceil_div(tile.rows() * Tile<S>::kRowSpans, kWorld) * kWorld) {}
 
   // Leaves the sentinel in the packs whose sums will come from a peer.
   DEVICE void send(const Tile<S>& tile, Packs<S>& packs) const {
@@ -30,7 +30,7 @@ class TwoHops {
     }
   }
 
-  DEVICE void delay_first_poll() const {}
+  DEVICE void delay_first_poll(const Tile<S>&) const {}
 
   DEVICE void relay(const Tile<S>& tile, Packs<S>& packs) {
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {

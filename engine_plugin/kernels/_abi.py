@@ -1,17 +1,18 @@
-"""The layouts of csrc/params.cuh, and the header that ranks compare."""
+"""The structs that the host shares with csrc/, and the header that ranks compare."""
 
-import struct
 import zlib
-from typing import NamedTuple, Self
+from ctypes import Structure, c_float, c_uint32, c_uint64
+from functools import cache
+from typing import Any, NamedTuple, Self
 
 import torch
 
-from engine_plugin.kernels._spec import DTYPES
+from engine_plugin.kernels._kernel import DTYPES
 
 MAX_RANKS = 72
 LISTED_RANKS = 8  # the workspaces of more must lie at a fixed stride
 MAX_BLOCKS = 2048
-MAX_STRATEGIES = 8
+MAX_STRATEGIES = 16
 BLOCK_BITS = 12
 
 
@@ -19,27 +20,75 @@ def control_bytes(world: int) -> int:
     return 8 * (world + -world % 8) * (2 + 2 * MAX_BLOCKS)
 
 
-# Params, in its four parts.
-ADDRESSES = struct.Struct("<14Q")
-CALL_PARAMS = struct.Struct("<3Q3f3I")
-CHUNK_PARAMS = struct.Struct("<2Q4I")
-CHANNEL_PARAMS = struct.Struct(f"<{3 + 2 * LISTED_RANKS}Q2I2Q")
-PARAMS_BYTES = ADDRESSES.size + CALL_PARAMS.size + CHUNK_PARAMS.size + CHANNEL_PARAMS.size
-
-STATE = struct.Struct(f"<QI4xQ104xI4x{2 * MAX_STRATEGIES}Q")
-TIMEOUT_OFFSET, ALARM_OFFSET = 16, 24
-
-TIMEOUT, MISMATCH, OVERLAP, ELSEWHERE = 1, 2, 3, 4
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
 
 
-class Status(NamedTuple):
-    failure: int
-    bad_token: int
-    peer: int
-    epoch: int
-    own_header: int
-    peer_header: int
-    timeout_ns: int
+class State(Structure):
+    _fields_ = (
+        ("progress", c_uint64),
+        ("failed", c_uint32),
+        *_fields(c_uint64, "timeout_ns alarm"),
+        ("unused", c_uint64 * 12),
+        *_fields(c_uint32, "started reporters"),
+        *_fields(c_uint64 * MAX_STRATEGIES, "calls bytes"),
+        ("padding", c_uint64),
+    )
+
+
+TIMEOUT, MISMATCH, OVERLAP, ELSEWHERE = 1, 2, 3, 4  # the values of Status.failure
+
+
+class Status(Structure):
+    _fields_ = _fields(c_uint64, "failure bad_token peer epoch own_header peer_header timeout_ns")
+
+
+class CommParams(Structure):
+    _fields_ = (
+        *_fields(c_uint64, "header counted_bytes"),
+        *_fields(c_uint32, "strategy dependent_launch"),
+        *_fields(c_uint64, "state status own_workspace"),
+        *_fields(c_uint64 * LISTED_RANKS, "workspaces rotated"),
+        *_fields(c_uint32, "buffer_bytes rank"),
+        ("multicast", c_uint64),
+    )
+
+
+class Chunk(Structure):
+    _fields_ = (("packs", c_uint64), *_fields(c_uint32, "first_row rows total_rows"))
+
+
+class AllReduceArgs(Structure):
+    _fields_ = (
+        *_fields(c_uint64, "x index weights shared bias pre_weight residual weight quant_scale"),
+        *_fields(c_uint64, "sum_out residual_out norm_out quant_out scale_out registered registered_tag"),
+        *_fields(c_float, "routed_scale eps weight_bias"),
+        *_fields(c_uint32, "x_rows scale_row_stride scale_column_stride"),
+        ("chunk", Chunk),
+    )
+
+
+class ShardArgs(Structure):
+    _fields_ = (*_fields(c_uint64, "input output alarm"), ("run_packs", c_uint32), ("chunk", Chunk))
+
+
+class AllToAllArgs(Structure):
+    _fields_ = (
+        *_fields(c_uint64, "route x out"),
+        ("x_strides", c_uint64 * 3),
+        *_fields(c_uint32, "row_packs row_lanes first_tile tiles"),
+    )
+
+
+class NoArgs(Structure):
+    """For a kernel whose argument is the CommParams alone."""
+
+    _fields_ = ()
+
+
+@cache
+def params_of(args: type[Structure]) -> type[Structure]:
+    return type("Params", (Structure,), {"_fields_": (("args", args), ("comm", CommParams))})
 
 
 OPERATIONS = (
@@ -50,6 +99,7 @@ OPERATIONS = (
     "all_gather",
     "reduce_scatter",
     "all_to_all",
+    "handshake",
 )
 EXCHANGES = (
     "one_shot_push",
@@ -62,7 +112,7 @@ EXCHANGES = (
 )
 
 _DTYPE_NAMES = tuple(name.lower() for name in DTYPES.values())
-_FIELD_BITS = (18, 29, 3, 2, 1, 3)  # from the lowest; the kernel puts the epoch in the top eight
+_FIELD_BITS = (18, 28, 4, 2, 1, 3)  # from the lowest; the kernel puts the epoch in the top eight
 ROW_NUMBERS = (1 << _FIELD_BITS[0]) - 1  # how many the digest can tell apart
 
 
@@ -117,6 +167,8 @@ class Header(NamedTuple):
         name = OPERATIONS[self.operation]
         if name == "close":
             return "close()"
+        if name == "handshake":
+            return "a handshake"
         if not self.dtype:
             return f"{name} of {self.values} bytes"
         suffix = "_norm" if self.fused else ""

@@ -4,57 +4,48 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine_plugin.errors import CollectiveError, CollectiveMismatch, CollectiveTimeout
 from engine_plugin.kernels import _abi
-from engine_plugin.kernels._runtime import Kernel, Runtime
+from engine_plugin.kernels._kernel import WARP, Kernel, LaunchConfig, Spec, entry_point
+from engine_plugin.kernels._runtime import Runtime
 from engine_plugin.memory._driver import Driver
 
 _BUFFER_ALIGNMENT = 512
 _EMPTY_WORD = 0xFFFFFFFF
-_CALL_OFFSET = _abi.ADDRESSES.size
-_pack_call = _abi.CALL_PARAMS.pack_into
 
 
 class Launch:
-    """One chunk of one shape. It has its own Params, so a call fills in only what changes."""
+    """One chunk of one shape. It keeps its parameters, so a call sets only those of `args` that change."""
 
-    def __init__(self, runtime: Runtime, prepared: Any, header: int, fixed_params: bytes) -> None:
-        self._launch, self._prepared, self.header = runtime.launch, prepared, header
-        self._params = (ctypes.c_char * _abi.PARAMS_BYTES).from_buffer_copy(
-            fixed_params.rjust(_abi.PARAMS_BYTES, b"\0")
-        )
-        self._pointer = ctypes.c_void_p(ctypes.addressof(self._params))
-        self._arguments = ctypes.addressof(self._pointer)
-        self.addresses = memoryview(self._params).cast("B")[:_CALL_OFFSET].cast("Q")
-
-    def start(
-        self,
-        scalars: Sequence[float],
-        source_rows: int,
-        scale_strides: Sequence[int],
-        row: tuple[int, int] | None,
+    def __init__(
+        self, runtime: Runtime, spec: Spec, grid: int, args: ctypes.Structure, comm: _abi.CommParams
     ) -> None:
-        """`row` is the number and address of a row of the graph table."""
-        tag, table, header = 0, 0, self.header
-        if row is not None:
-            tag, table, header = row[0] + 1, row[1], header ^ (row[0] % _abi.ROW_NUMBERS + 1)
-        # Starred arguments would double the cost of this line.
-        (scale, eps, bias), (down, across) = scalars, scale_strides
-        _pack_call(
-            self._params, _CALL_OFFSET, table, tag, header, scale, eps, bias, source_rows, down, across
+        params = _abi.params_of(type(args))(args, comm)
+        self.args: Any = params.args
+        self.comm: _abi.CommParams = params.comm
+        self.start = runtime.prepare(spec, grid, params)
+
+
+class HandshakeSpec(NamedTuple):
+    world: int
+
+    def kernel(self) -> Kernel:
+        return entry_point(
+            "tpfuse_handshake",
+            ("handshake",),
+            "handshake<Spec>",
+            "CommParams",
+            self.world,
+            LaunchConfig(WARP, 1),
+            {},
         )
-        self._launch(self._prepared, self._arguments)
 
 
 def buffer_bytes(workspace_bytes: int, world: int) -> int:
     """After the control block, a workspace holds two push buffers and two pull buffers of this size."""
     return (workspace_bytes - _abi.control_bytes(world)) // (4 * _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT
-
-
-def _listed(addresses: list[int]) -> list[int]:
-    return [*addresses, *[0] * _abi.LISTED_RANKS][: _abi.LISTED_RANKS]
 
 
 class Channel:
@@ -64,14 +55,13 @@ class Channel:
         self.rank_names: Sequence[int] = range(
             _abi.MAX_RANKS
         )  # in errors, if the group is part of a larger one
-        self._params = b""
         self._alarm = 0
         with ExitStack() as owned:
-            self._state = driver.allocate(_abi.STATE.size)
+            self._state = driver.allocate(ctypes.sizeof(_abi.State))
             owned.callback(driver.free, self._state)
-            host_status, self._device_status = driver.allocate_host_mapped(8 * len(_abi.Status._fields))
+            host_status, self._device_status = driver.allocate_host_mapped(ctypes.sizeof(_abi.Status))
             owned.callback(driver.free_host_mapped, host_status)
-            self.status = (ctypes.c_uint64 * len(_abi.Status._fields)).from_address(host_status)
+            self.status = _abi.Status.from_address(host_status)
             self.attach((), 0)
             self.restart()
             self._owned = owned.pop_all()
@@ -81,13 +71,18 @@ class Channel:
         by_rank = list(workspaces)
         rotated = by_rank[self._rank :] + by_rank[: self._rank]
         own, size = (rotated[0], buffer_bytes(workspace_bytes, len(by_rank))) if by_rank else (0, 0)
-        addresses = self._state, self._device_status, own, *_listed(by_rank), *_listed(rotated)
-        early = self.runtime.dependent_launch
-        self.buffers = (
-            own + _abi.control_bytes(len(by_rank)),
-            size,
-        )  # where the four start, and each one's size
-        self._params = _abi.CHANNEL_PARAMS.pack(*addresses, size, self._rank, early, multicast)
+        self.buffers = own + _abi.control_bytes(len(by_rank)), size  # where the four start, and their size
+        self._comm = _abi.CommParams(
+            dependent_launch=self.runtime.dependent_launch,
+            state=self._state,
+            status=self._device_status,
+            own_workspace=own,
+            workspaces=tuple(by_rank[: _abi.LISTED_RANKS]),
+            rotated=tuple(rotated[: _abi.LISTED_RANKS]),
+            buffer_bytes=size,
+            rank=self._rank,
+            multicast=multicast,
+        )
         if by_rank:
             control_bytes = _abi.control_bytes(len(by_rank))
             self._driver.fill(own, 0, control_bytes)
@@ -95,42 +90,49 @@ class Channel:
 
     def restart(self, epoch: int = 0) -> None:
         """Forget every call, count and failure. All ranks must then `attach` again."""
-        calls, counts = epoch % 2**31, [0] * (2 * _abi.MAX_STRATEGIES)
-        self._driver.write(self._state, _abi.STATE.pack(epoch << _abi.BLOCK_BITS, 0, 0, calls, *counts))
+        self._driver.write(
+            self._state, bytes(_abi.State(progress=epoch << _abi.BLOCK_BITS, started=epoch % 2**31))
+        )
         self.set_timeout(self.timeout_s)
         self.set_alarm(self._alarm)
-        ctypes.memset(self.status, 0, ctypes.sizeof(self.status))
+        ctypes.memset(ctypes.addressof(self.status), 0, ctypes.sizeof(self.status))
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout_s = seconds
-        self._driver.write(self._state + _abi.TIMEOUT_OFFSET, struct.pack("<Q", round(seconds * 1e9)))
+        self._driver.write(
+            self._state + _abi.State.timeout_ns.offset, struct.pack("<Q", round(seconds * 1e9))
+        )
 
     def set_alarm(self, address: int) -> None:
         """A word of device memory that a failing kernel sets to all ones."""
         self._alarm = address
-        self._driver.write(self._state + _abi.ALARM_OFFSET, struct.pack("<Q", address))
+        self._driver.write(self._state + _abi.State.alarm.offset, struct.pack("<Q", address))
 
-    def prepare(self, spec: Kernel, grid: int, header: int, chunk: Sequence[int]) -> Launch:
-        """`chunk` is Params from `packs` to `strategy`. It is good for the workspaces attached now."""
-        return Launch(
-            self.runtime,
-            self.runtime.prepare(spec, grid),
-            header,
-            _abi.CHUNK_PARAMS.pack(*chunk) + self._params,
-        )
+    def prepare(
+        self, spec: Spec, grid: int, args: ctypes.Structure, header: _abi.Header, counted_bytes: int = 0
+    ) -> Launch:
+        """It is good for the workspaces attached now."""
+        launch = Launch(self.runtime, spec, grid, args, self._comm)
+        comm = launch.comm
+        comm.header, comm.strategy, comm.counted_bytes = header.encode(), header.exchange, counted_bytes
+        return launch
+
+    def handshake(self, world: int, closing: bool) -> Launch:
+        """It exchanges headers with every peer, and nothing else."""
+        header = _abi.Header(0, 0, 0, 1, 0, _abi.OPERATIONS.index("close" if closing else "handshake"))
+        self.runtime.enter_stream()
+        return self.prepare(HandshakeSpec(world), 1, _abi.NoArgs(), header)
 
     def counts(self) -> dict[str, tuple[int, int]]:
         """The calls and bytes that each exchange has served, graph replays included."""
-        counts = _abi.STATE.unpack(self._driver.read(self._state, _abi.STATE.size))[
-            -2 * _abi.MAX_STRATEGIES :
-        ]
-        return {name: (counts[i], counts[_abi.MAX_STRATEGIES + i]) for i, name in enumerate(_abi.EXCHANGES)}
+        state = _abi.State.from_buffer_copy(self._driver.read(self._state, ctypes.sizeof(_abi.State)))
+        return dict(zip(_abi.EXCHANGES, zip(state.calls, state.bytes, strict=True), strict=False))
 
     def failure(self) -> CollectiveError | None:
         """Reads only host memory."""
-        if not self.status[0]:
+        if not self.status.failure:
             return None
-        status = _abi.Status(*self.status)
+        status = _abi.Status.from_buffer_copy(self.status)
         own, peer = f"rank {self.rank_names[self._rank]}", f"rank {self.rank_names[status.peer]}"
         number, ours = f"call {status.epoch + 1}", _abi.Header.decode(status.own_header)
         if status.failure == _abi.TIMEOUT:
@@ -154,9 +156,9 @@ class Channel:
 
     def take_bad_token(self) -> int | None:
         """A token whose MoE index was out of range, if there was one since the last look."""
-        if not (found := self.status[1]):
+        if not (found := self.status.bad_token):
             return None
-        self.status[1] = 0
+        self.status.bad_token = 0
         return int(found) - 1
 
     def close(self) -> None:

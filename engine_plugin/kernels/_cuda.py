@@ -1,7 +1,9 @@
 """Kernels on a GPU, through the driver API."""
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ from cuda.bindings import driver as cuda
 
 from engine_plugin._cache import Cache
 from engine_plugin.kernels import _nvrtc
-from engine_plugin.kernels._runtime import Kernel, Runtime
+from engine_plugin.kernels._kernel import Kernel
+from engine_plugin.kernels._runtime import Runtime
 from engine_plugin.memory._cuda_driver import CudaDriver, check
 
 OLDEST_ARCH = 80
@@ -49,29 +52,33 @@ class CudaRuntime(Runtime):
     def _compile(self, code: str) -> bytes:
         return _nvrtc.compile_kernel(code, self._arch)
 
-    def _load(self, spec: Kernel, binary: bytes) -> Any:
-        key = self._index, spec
+    def _load(self, kernel: Kernel, binary: bytes) -> Any:
+        key = self._index, kernel
         if key not in _modules:
             with self._current():
                 function = check(
-                    cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(binary)), spec.name.encode())
+                    cuda.cuModuleGetFunction(check(cuda.cuModuleLoadData(binary)), kernel.name.encode())
                 )
-                threads, wanted = spec.launch_config.block, spec.launch_config.blocks_per_sm
+                threads, wanted = kernel.launch_config.block, kernel.launch_config.blocks_per_sm
                 fits = check(cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, 0))
             if fits < wanted:
                 raise RuntimeError(
-                    f"{spec.name}: an SM holds {fits} blocks of {threads} threads, not {wanted}"
+                    f"{kernel.name}: an SM holds {fits} blocks of {threads} threads, not {wanted}"
                 )
             _modules[key] = function
         return _modules[key]
 
-    def _prepare(self, function: Any, spec: Kernel, grid: int) -> Any:
+    def _prepare(
+        self, kernel: Kernel, function: Any, grid: int, params: ctypes.Structure
+    ) -> Callable[[], None]:
         config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = spec.launch_config.block, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.launch_config.block, 1, 1
         if self._attributes:
             config.attrs, config.numAttrs = self._attributes, len(self._attributes)
-        return [config, function, 0]  # the last is the stream that the config holds
+        # The driver takes the address of the address of the parameters. This pointer also keeps them alive.
+        pointer = ctypes.pointer(params)
+        return partial(self._launch, [config, function, 0, pointer], ctypes.addressof(pointer))
 
     def enter_stream(self) -> bool:
         stream = self._stream = torch._C._cuda_getCurrentRawStream(self._index)
@@ -91,8 +98,8 @@ class CudaRuntime(Runtime):
         self._last_streams = {key: value for key, value in self._last_streams.items() if key == 0}
         self._last_streams[capture] = self._stream
 
-    def launch(self, prepared: Any, arguments: int) -> None:
-        config, function, stream = prepared
+    def _launch(self, prepared: list[Any], arguments: int) -> None:
+        config, function, stream, _ = prepared  # `stream` is the one that the config holds
         if stream != self._stream:
             config.hStream = prepared[2] = self._stream
         if int(cuda.cuCtxGetCurrent()[1]) == self._context_handle:

@@ -14,8 +14,8 @@ from typing import Any, ClassVar
 
 from engine_plugin._cache import Cache, key_of
 from engine_plugin._files import shipped
-from engine_plugin.kernels._abi import PARAMS_BYTES
-from engine_plugin.kernels._runtime import Kernel, Runtime
+from engine_plugin.kernels._kernel import Kernel
+from engine_plugin.kernels._runtime import Runtime
 from engine_plugin.kernels._sources import sources
 from engine_plugin.memory._host_multicast import multicast_ranges
 
@@ -71,19 +71,20 @@ class EmulatedRuntime(Runtime):
                 raise RuntimeError(f"the emulator's C++ compiler failed:\n{done.stderr}")
             return output.read_bytes()
 
-    def _load(self, spec: Kernel, binary: bytes) -> Any:
-        return getattr(_open_library(binary, ctypes.RTLD_LOCAL), spec.name)
+    def _load(self, kernel: Kernel, binary: bytes) -> Any:
+        return getattr(_open_library(binary, ctypes.RTLD_LOCAL), kernel.name)
 
-    def _prepare(self, function: Any, spec: Kernel, grid: int) -> Any:
-        return function, grid, spec.launch_config.block, spec.cluster
+    def _prepare(
+        self, kernel: Kernel, function: Any, grid: int, params: ctypes.Structure
+    ) -> Callable[[], None]:
+        return partial(self._launch, (function, grid, kernel.launch_config.block, kernel.cluster), params)
 
     def enter_stream(self) -> bool:
         self.was_captured |= self.recording is not None
         return self.recording is not None
 
-    def launch(self, prepared: Any, arguments: int) -> None:
-        params = ctypes.string_at(ctypes.c_uint64.from_address(arguments).value, PARAMS_BYTES)
-        run = partial(self.submit, prepared, params)
+    def _launch(self, prepared: Any, params: ctypes.Structure) -> None:
+        run = partial(self.submit, prepared, bytes(params))
         if self.recording is None:
             run()
         else:

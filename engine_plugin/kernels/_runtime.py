@@ -1,41 +1,19 @@
 """Loading and launching kernels: the part of the driver boundary that runs code."""
 
+import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 
 from engine_plugin._cache import Cache, key_of
+from engine_plugin.kernels._kernel import Kernel, Spec
 from engine_plugin.kernels._sources import source_hash
 from engine_plugin.memory._driver import Driver
 
 _COMPILER_THREADS = 4
-
-
-class Block(Protocol):
-    @property
-    def block(self) -> int:
-        """Its threads."""
-
-    @property
-    def blocks_per_sm(self) -> int: ...
-
-
-class Kernel(Protocol):
-    """What names one compiled kernel. It must be hashable, and its one argument is a Params."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def launch_config(self) -> Block: ...
-
-    @property
-    def cluster(self) -> int: ...
-
-    def code(self) -> str: ...
 
 
 class Runtime(ABC):
@@ -46,30 +24,31 @@ class Runtime(ABC):
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[Spec, tuple[Kernel, Any]] = {}
 
     @property
     def identity(self) -> str:
         """Changes with the kernels' source and with the compiler."""
         return key_of(source_hash(), self._compiler())
 
-    def load(self, specs: Sequence[Kernel]) -> None:
+    def load(self, specs: Sequence[Spec]) -> None:
         """Compile, or find in the cache, and load whichever of these are not loaded yet."""
-        missing = [spec for spec in dict.fromkeys(specs) if spec not in self._functions]
+        missing = {spec: spec.kernel() for spec in specs if spec not in self._functions}
         with ThreadPoolExecutor(_COMPILER_THREADS) as pool:
-            for spec, binary in zip(missing, pool.map(self._binary, missing), strict=True):
-                self._functions[spec] = self._load(spec, binary)
+            for (spec, kernel), binary in zip(
+                missing.items(), pool.map(self._binary, missing.values()), strict=True
+            ):
+                self._functions[spec] = kernel, self._load(kernel, binary)
 
-    def prepare(self, spec: Kernel, grid: int) -> Any:
-        """What `launch` takes."""
+    def prepare(self, spec: Spec, grid: int, params: ctypes.Structure) -> Callable[[], None]:
+        """A function that launches the kernel, on the stream last entered, with `params` as they then are."""
         if spec not in self._functions:
             self.load([spec])
-        return self._prepare(self._functions[spec], spec, grid)
+        return self._prepare(*self._functions[spec], grid, params)
 
-    def _binary(self, spec: Kernel) -> bytes:
-        code = spec.code()
-        name = f"{spec.name}-{key_of(self.identity, code)}"
-        return self._cache.read_or_make(name, lambda: self._compile(code))
+    def _binary(self, kernel: Kernel) -> bytes:
+        name = f"{kernel.name}-{key_of(self.identity, kernel.code)}"
+        return self._cache.read_or_make(name, lambda: self._compile(kernel.code))
 
     @abstractmethod
     def _compiler(self) -> object:
@@ -79,18 +58,16 @@ class Runtime(ABC):
     def _compile(self, code: str) -> bytes: ...
 
     @abstractmethod
-    def _load(self, spec: Kernel, binary: bytes) -> Any: ...
+    def _load(self, kernel: Kernel, binary: bytes) -> Any: ...
 
     @abstractmethod
-    def _prepare(self, function: Any, spec: Kernel, grid: int) -> Any: ...
+    def _prepare(
+        self, kernel: Kernel, function: Any, grid: int, params: ctypes.Structure
+    ) -> Callable[[], None]: ...
 
     @abstractmethod
     def enter_stream(self) -> bool:
         """Take torch's current stream for the next launches, after all earlier ones. Is it capturing?"""
-
-    @abstractmethod
-    def launch(self, prepared: Any, arguments: int) -> None:
-        """`arguments` is the address of the address of the Params, as the driver takes it."""
 
     @abstractmethod
     def synchronize(self) -> None:

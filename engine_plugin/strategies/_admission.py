@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from engine_plugin.errors import SetupError
 from engine_plugin.kernels._abi import LISTED_RANKS, MAX_RANKS
+from engine_plugin.kernels._channel import HandshakeSpec
 from engine_plugin.memory._registration import GraphRegistry
 from engine_plugin.memory._sharing import require_permitted
 from engine_plugin.memory._workspace import Workspace, transports_for
@@ -13,7 +14,7 @@ from engine_plugin.strategies._exchanges import EXCHANGES, HIERARCHICAL, SHARD_S
 from engine_plugin.strategies._islands import Islands, obstacle_to_hierarchy
 from engine_plugin.strategies._planner import pinned_plan
 from engine_plugin.strategies._selftest import PLAIN_SIGNATURES, RAGGED_SIGNATURE, SelfTest, Test
-from engine_plugin.strategies._shards import SHARD_KERNELS
+from engine_plugin.strategies._shard_kernel import shard_specs
 
 if TYPE_CHECKING:
     from engine_plugin.strategies._endpoint import Endpoint
@@ -61,7 +62,9 @@ class Admission:
             names = usable_exchanges(multicast, config.compression != "none", config.deterministic)
             dispatcher.adopt(names, None)
             dispatcher.load(*PLAIN_SIGNATURES, RAGGED_SIGNATURE)
-            launcher.load(SHARD_KERNELS)
+            if launcher.channel.runtime.loads_ahead:
+                launcher.channel.runtime.load([*shard_specs(bootstrap.size), HandshakeSpec(bootstrap.size)])
+            launcher.channel.runtime.load([HandshakeSpec(bootstrap.size)])
             tests.update({name: test.prepare(name) for name in names})
 
         try:

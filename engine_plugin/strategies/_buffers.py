@@ -12,7 +12,7 @@ from torch import Tensor
 from engine_plugin._formats import BLOCK_SCALED
 from engine_plugin._tensors import extent, plain_key, unwrapped
 from engine_plugin._torch import is_known, is_zero_tensor
-from engine_plugin.kernels._spec import PACK_BYTES
+from engine_plugin.kernels._kernel import PACK_BYTES
 from engine_plugin.strategies._operation import OUTPUTS, Inputs, Operation, require
 
 Outputs = list[Tensor | None]  # by place in OUTPUTS

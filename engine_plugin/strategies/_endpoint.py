@@ -217,7 +217,7 @@ class Endpoint:
     def failure(self) -> CollectiveError | None:
         """Reads only host memory."""
         # Every call asks, so this is kept quick.
-        if self.channel is not None and self.channel.status[0]:
+        if self.channel is not None and self.channel.status.failure:
             return self.channel.failure()
         for companion in self._companions:
             if failure := companion.failure():
@@ -241,7 +241,7 @@ class Endpoint:
         assert self.dispatcher.launcher is not None and self.channel is not None
         start = time.perf_counter()
         for _ in range(times):
-            self.dispatcher.launcher.handshake(closing)
+            self.channel.handshake(self.bootstrap.size, closing).start()
         self.channel.runtime.synchronize()
         if failure := self.channel.failure():
             raise failure

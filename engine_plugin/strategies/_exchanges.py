@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from engine_plugin._formats import round_up
-from engine_plugin.kernels._spec import WARP
+from engine_plugin.kernels._kernel import WARP
 
 BACKEND = "backend"
 HIERARCHICAL = "hierarchical"
@@ -46,12 +46,6 @@ STRATEGIES = (*EXCHANGES, HIERARCHICAL, BACKEND)
 
 # All-gather and reduce-scatter. They are one-shot pushes, and are admitted and counted with that strategy.
 SHARD_STRATEGY = "one_shot_push"
-SHARD_EXCHANGES = {
-    "gather_push": Exchange(_a_copy_for_each_rank),
-    "gather_raw": Exchange(_a_copy_for_each_rank, has_barrier=True),
-    "scatter_push": Exchange(_a_copy_for_each_rank),
-}
-KERNELS = EXCHANGES | SHARD_EXCHANGES
 
 
 def usable_exchanges(

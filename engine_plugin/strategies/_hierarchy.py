@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from engine_plugin.kernels._spec import PACK_BYTES
+from engine_plugin.kernels._kernel import PACK_BYTES
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._launcher import Launcher
-from engine_plugin.strategies._shards import GATHER, SCATTER, ShardKernel
+from engine_plugin.strategies._shard_kernel import GATHER, SCATTER, ShardKernel
 
 _REMEMBERED_SIZES = 1024
 

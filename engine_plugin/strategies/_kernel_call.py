@@ -1,5 +1,7 @@
 """One operation's launches, ready but for a call's addresses and scalars. This is the eager hot path."""
 
+import ctypes
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -9,13 +11,18 @@ from torch import Tensor
 
 from engine_plugin._formats import Layout
 from engine_plugin._torch import allocator
+from engine_plugin.kernels._abi import ROW_NUMBERS, AllReduceArgs
 from engine_plugin.kernels._channel import Launch
-from engine_plugin.kernels._spec import PACK_BYTES
+from engine_plugin.kernels._kernel import PACK_BYTES
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._buffers import Outputs
 from engine_plugin.strategies._operation import Inputs, Operation
 
 _FIRST_OUTPUT = len(Inputs._fields)
+# The inputs' and the outputs' addresses come first, in the order of Inputs and OUTPUTS.
+_ADDRESS_BYTES = AllReduceArgs.registered.offset
+_SCALARS_OFFSET, _pack_scalars = AllReduceArgs.routed_scale.offset, struct.Struct("3f").pack_into
+_CALL_BYTES = AllReduceArgs.chunk.offset  # all that a call's chunks have in common
 _NOWHERE = torch.device("meta")
 
 
@@ -27,8 +34,10 @@ class Registry(Protocol):
 class KernelCall:
     def __init__(self, operation: Operation, launches: list[Launch], device: torch.device) -> None:
         self._operation, self._launches = operation, launches
-        self._addresses: Any = launches[0].addresses if launches else {}
-        self._places, self._x_rows = operation.places, operation.x_rows
+        self._args = launches[0].args if launches else AllReduceArgs()
+        self._args.x_rows, self._places = operation.x_rows, operation.places
+        self._addresses: Any = memoryview(self._args).cast("B")[:_ADDRESS_BYTES].cast("Q")
+        self._headers = [launch.comm.header for launch in launches]
         self._is_ragged = operation.nbytes % PACK_BYTES != 0
         self._has_scales = any(place == _buffers.SCALE for place, _ in operation.layouts)
         self._outputs = [
@@ -69,18 +78,27 @@ class KernelCall:
             if (result := results[place]) is None:
                 result = results[place] = empty(shape, stride, dtype)
             addresses[_FIRST_OUTPUT + place] = result.data_ptr()
-        strides = result.stride() if self._has_scales else (0, 0)  # type: ignore[union-attr]
-
-        row = None
+        args = self._args
+        # Starred arguments would double the cost of this line.
+        _pack_scalars(args, _SCALARS_OFFSET, scalars[0], scalars[1], scalars[2])
+        if self._has_scales:
+            args.scale_row_stride, args.scale_column_stride = result.stride()  # type: ignore[union-attr]
         if registry is not None:
             # Peers may still be reading the input while this rank writes its outputs.
             allowed = not any(result is not None and _buffers.overlap(result, x) for result in results)
-            row = registry.claim(x.data_ptr(), x.nbytes, allowed)
-        for chunk in self._launches:
-            if chunk.addresses is not addresses:
-                chunk.addresses[:] = addresses
-            chunk.start(scalars, self._x_rows, strides, row)
+            self._use_row(registry.claim(x.data_ptr(), x.nbytes, allowed))
+        for launch in self._launches:
+            if launch.args is not args:
+                ctypes.memmove(ctypes.byref(launch.args), ctypes.byref(args), _CALL_BYTES)
+            launch.start()
         return results
+
+    def _use_row(self, row: tuple[int, int] | None) -> None:
+        """The row's number goes into the header, so that ranks which replay different graphs fail."""
+        number, address = row or (-1, 0)
+        self._args.registered, self._args.registered_tag = address, number + 1
+        for launch, header in zip(self._launches, self._headers, strict=True):
+            launch.comm.header = header ^ (number % ROW_NUMBERS + 1) if row else header
 
     def _call_padded(self, x: Tensor, scalars: Sequence[float], registry: Registry | None) -> Outputs:
         """Kernels move whole packs, so a message with a ragged end is summed in a longer copy."""

@@ -6,44 +6,32 @@ the data, few large blocks are best, because each block pays for its own system-
 """
 
 import math
-from typing import NamedTuple
 
-from engine_plugin.kernels._spec import WARP, EpilogueSpec, LaunchConfig, Signature
-from engine_plugin.strategies._exchanges import KERNELS, LOCAL, SHARD_EXCHANGES
+from engine_plugin.kernels._kernel import WARP, LaunchConfig
+from engine_plugin.kernels._spec import EpilogueSpec, Signature
+from engine_plugin.strategies._chunks import (
+    MOST_CONTROL_WARPS,
+    PLAIN_PUSH_CLASSES,
+    THREADS_PER_SM,
+    SizeClass,
+    launch_config,
+)
+from engine_plugin.strategies._exchanges import EXCHANGES, LOCAL
 
 _LARGEST_CLUSTER = 8
-# Up to this many threads an SM, each can have the registers to hold a pack from all ranks and all experts.
-_THREADS_PER_SM = 512
-# With twice the threads, the registers hold this many experts' packs and no more.
+# With this many threads per SM, the registers hold this many experts' packs and no more.
 _LEAN_THREADS_PER_SM = 1024
 _MOST_LEAN_EXPERTS = 8
-# A control warp's registers count too, which matters in the smallest blocks.
-_MOST_CONTROL_WARPS = 6
 _MOST_PACKS = 8
 
 
-class SizeClass(NamedTuple):
-    launch_config: LaunchConfig
-    packs_per_sm: float  # it is for messages up to this size
-
-
 def size_classes(signature: Signature, exchange: str, has_clusters: bool) -> list[SizeClass]:
-    """A call takes the first class that is meant for its size and fits. The last takes any size."""
     exchanges = exchange != LOCAL
-    has_barrier = exchanges and KERNELS[exchange].has_barrier
+    has_barrier = exchanges and EXCHANGES[exchange].has_barrier
     if not signature.hidden:
-        if has_barrier:
-            # The smallest workspace holds a row of the narrower kind from each rank.
-            return [
-                SizeClass(
-                    _launch_config(256 if exchange in SHARD_EXCHANGES else 512, 4, loops=True), math.inf
-                )
-            ]
-        return [
-            SizeClass(_launch_config(128, 1, control_warp=True), 256),
-            SizeClass(_launch_config(256, 2, control_warp=True), 1024),
-            SizeClass(_launch_config(256, 4, loops=True), math.inf),
-        ]
+        return (
+            [SizeClass(launch_config(512, 4, loops=True), math.inf)] if has_barrier else [*PLAIN_PUSH_CLASSES]
+        )
 
     spans = math.ceil(signature.row_packs / WARP)
 
@@ -51,9 +39,9 @@ def size_classes(signature: Signature, exchange: str, has_clusters: bool) -> lis
         """The smallest block that covers its share of a row."""
         while (
             warps := math.ceil(spans / (blocks_per_row * packs))
-        ) * WARP > _THREADS_PER_SM and packs < _MOST_PACKS:
+        ) * WARP > THREADS_PER_SM and packs < _MOST_PACKS:
             packs *= 2
-        return _launch_config(warps * WARP, packs, math.ceil(spans / (warps * packs)), **options)
+        return launch_config(warps * WARP, packs, math.ceil(spans / (warps * packs)), **options)
 
     bulk = SizeClass(cover(1, 4, loops=True), math.inf)
     if has_barrier:
@@ -72,7 +60,7 @@ def size_classes(signature: Signature, exchange: str, has_clusters: bool) -> lis
         bulk = SizeClass(cover(1, 2, loops=True), math.inf)
         # Where blocks share an SM, fewer loads in flight pay for room to start the next kernel early.
         roomy = thin[0].launch_config
-        blocks = min(_LEAN_THREADS_PER_SM // roomy.block, _MOST_CONTROL_WARPS)
+        blocks = min(_LEAN_THREADS_PER_SM // roomy.block, MOST_CONTROL_WARPS)
         if blocks > roomy.blocks_per_sm and 0 < signature.prologue.top_k <= _MOST_LEAN_EXPERTS:
             thin[:1] = SizeClass(roomy, 128), SizeClass(roomy._replace(blocks_per_sm=blocks), 256)
     return [*(size_class for size_class in thin if size_class.launch_config.packs <= 2), bulk]
@@ -94,10 +82,3 @@ def peer_launch_configs(signature: Signature, exchange: str, has_clusters: bool)
     ]
     classes = [size_class for peer in peers for size_class in size_classes(peer, exchange, has_clusters)]
     return list(dict.fromkeys(size_class.launch_config for size_class in classes))
-
-
-def _launch_config(
-    threads: int, packs: int, blocks_per_row: int = 1, loops: bool = False, control_warp: bool = False
-) -> LaunchConfig:
-    blocks_per_sm = min(max(_THREADS_PER_SM // threads, 1), _MOST_CONTROL_WARPS if control_warp else 16)
-    return LaunchConfig(threads, packs, blocks_per_row, blocks_per_sm, loops, control_warp)

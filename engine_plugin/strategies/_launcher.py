@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
 
@@ -9,9 +10,11 @@ from engine_plugin import _codecs
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._channel import Channel, Launch, buffer_bytes
-from engine_plugin.kernels._spec import PACK_BYTES, EpilogueSpec, KernelSpec, LaunchConfig, Signature
+from engine_plugin.kernels._kernel import PACK_BYTES, LaunchConfig
+from engine_plugin.kernels._spec import EpilogueSpec, KernelSpec, Signature
 from engine_plugin.strategies import _launch_configs
-from engine_plugin.strategies._exchanges import COMPRESSED, KERNELS, LOCAL
+from engine_plugin.strategies._chunks import SizeClass, cut
+from engine_plugin.strategies._exchanges import COMPRESSED, EXCHANGES, LOCAL
 
 # A launch numbers its packs in 32 bits.
 _LARGEST_LOCAL_PACKS = 1 << 30
@@ -30,7 +33,7 @@ class Launcher:
     ) -> None:
         self.channel, self.sms, self.world, self.codec = channel, sms, world, codec
         self._rank, self._has_clusters = rank, arch >= 90
-        self._buffer_packs = buffer_bytes(workspace_bytes, world) // PACK_BYTES
+        self.buffer_packs = buffer_bytes(workspace_bytes, world) // PACK_BYTES
 
     def compresses(self, dtype: torch.dtype, width: int = _codecs.BLOCK) -> bool:
         return self.codec in _codecs.CODECS and _codecs.saves_bytes(self.codec, dtype, width)
@@ -47,14 +50,8 @@ class Launcher:
             signature, exchange, world, launch_config, self.codec if exchange == COMPRESSED else ""
         )
 
-    def _variants(self, signature: Signature, exchange: str) -> list[tuple[KernelSpec, float]]:
-        """Each kernel, with the most packs that it is meant for."""
-        return [
-            (self._spec(signature, exchange, launch_config), packs_per_sm * self.sms)
-            for launch_config, packs_per_sm in _launch_configs.size_classes(
-                signature, exchange, self._has_clusters
-            )
-        ]
+    def _classes(self, signature: Signature, exchange: str) -> list[SizeClass]:
+        return _launch_configs.size_classes(signature, exchange, self._has_clusters)
 
     def _unfused_variants(self, signature: Signature, exchange: str) -> list[KernelSpec]:
         if not signature.hidden or exchange == LOCAL:
@@ -69,7 +66,10 @@ class Launcher:
         specs: list[KernelSpec] = []
         for signature, exchange in kernels:
             if exchange != COMPRESSED or self.compresses(signature.dtype, signature.hidden or _codecs.BLOCK):
-                specs += [spec for spec, _ in self._variants(signature, exchange)]
+                specs += [
+                    self._spec(signature, exchange, config)
+                    for config, _ in self._classes(signature, exchange)
+                ]
                 specs += self._unfused_variants(signature, exchange)
         # Ranks that share a cache each start on a part of their own.
         start = len(specs) * self._rank // self.world
@@ -77,8 +77,8 @@ class Launcher:
 
     def fits(self, signature: Signature, exchanges: Iterable[str]) -> bool:
         """Whether each of these exchanges has room for one row."""
-        room = self._buffer_packs, signature.row_packs, self.world
-        return all(KERNELS[exchange].rows_that_fit(*room) > 0 for exchange in exchanges)
+        room = self.buffer_packs, signature.row_packs, self.world
+        return all(EXCHANGES[exchange].rows_that_fit(*room) > 0 for exchange in exchanges)
 
     def launches(
         self, signature: Signature, exchange: str, shape: Sequence[int], unfused: bool = False
@@ -98,59 +98,24 @@ class Launcher:
         header = _abi.Header.of(
             operation, counted_as, signature.dtype, values, tuple(shape), signature.epilogue != EpilogueSpec()
         )
-        return self.cut(signature, exchange, packs, header, nbytes, unfused)
+        signature = signature if packs else Signature(signature.dtype)
+        classes, fit = self._classes(signature, exchange), partial(self._rows_that_fit, exchange)
+        compiled = _unfused(signature) if unfused else signature
+        return [
+            self.channel.prepare(
+                self._spec(compiled, exchange, config), grid, _abi.AllReduceArgs(chunk=chunk), *rest
+            )
+            for config, grid, chunk, *rest in cut(
+                classes, self.sms, packs, signature.row_packs, fit, header, nbytes
+            )
+        ]
 
-    def cut(
-        self,
-        signature: Signature,
-        exchange: str,
-        packs: int,
-        header: _abi.Header,
-        counted_bytes: int,
-        unfused: bool = False,
-    ) -> list[Launch]:
-        """One launch a chunk. Even an empty message has one, so that the ranks compare their headers."""
-        spec, rows, resident_rows = self._pick(
-            signature if packs else Signature(signature.dtype), exchange, packs
-        )
-        if unfused:
-            spec = spec._replace(signature=_unfused(spec.signature))
-        chunks = -(-rows // self._rows_that_fit(spec))
-        launches = []
-        for chunk in range(chunks):
-            first, end = rows * chunk // chunks, rows * (chunk + 1) // chunks
-            digest = _abi.Header.digest_of(header.digest, spec.launch_config, first, end)
-            grid = min(end - first, resident_rows) * spec.launch_config.blocks_per_row
-            facts = (packs, 0 if chunk else counted_bytes, first, end - first, rows, header.exchange)
-            launches.append(self.channel.prepare(spec, grid, header._replace(digest=digest).encode(), facts))
-        return launches
-
-    def handshake(self, closing: bool) -> None:
-        """Trade headers with every peer, and nothing else."""
-        (launch,) = self.launches(Signature(torch.bfloat16), "one_shot_push", (0,))
-        if closing:
-            header = _abi.Header.decode(launch.header)._replace(operation=_abi.OPERATIONS.index("close"))
-            launch.header = header.encode()
-        self.channel.runtime.enter_stream()
-        launch.start((0, 0, 0), 0, (0, 0), None)
-
-    def _pick(self, signature: Signature, exchange: str, packs: int) -> tuple[KernelSpec, int, int]:
-        """The variant, the message's rows in it, and how many rows can be resident together."""
-        for spec, most_packs in self._variants(signature, exchange):
-            rows = max(-(-packs // spec.row_packs), 1)
-            blocks = min(self.sms * spec.launch_config.blocks_per_sm, _abi.MAX_BLOCKS)
-            if packs <= most_packs and (
-                spec.launch_config.loops or rows * spec.launch_config.blocks_per_row <= blocks
-            ):
-                break
-        return spec, rows, blocks // spec.launch_config.blocks_per_row
-
-    def _rows_that_fit(self, spec: KernelSpec) -> int:
-        if spec.exchange == LOCAL:
-            return _LARGEST_LOCAL_PACKS // spec.row_packs
-        rows = KERNELS[spec.exchange].rows_that_fit(self._buffer_packs, spec.row_packs, self.world)
+    def _rows_that_fit(self, exchange: str, row_packs: int) -> int:
+        if exchange == LOCAL:
+            return _LARGEST_LOCAL_PACKS // row_packs
+        rows = EXCHANGES[exchange].rows_that_fit(self.buffer_packs, row_packs, self.world)
         if rows < 1:
-            raise Unsupported(f"{spec.exchange} cannot fit one row in the workspace; raise workspace_bytes")
+            raise Unsupported(f"{exchange} cannot fit one row in the workspace; raise workspace_bytes")
         return rows
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from engine_plugin._formats import Layout, quantized_layouts
 from engine_plugin._tensors import in_memory, require_dense
 from engine_plugin._torch import is_known
-from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, EpilogueSpec, PrologueSpec, Signature
+from engine_plugin.kernels._kernel import DTYPES, PACK_BYTES
+from engine_plugin.kernels._spec import EpilogueSpec, PrologueSpec, Signature
 
 LARGEST_HIDDEN = 32768
 LARGEST_TOP_K = 32

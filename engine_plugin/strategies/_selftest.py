@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from engine_plugin import _codecs, reference
-from engine_plugin.kernels._spec import DTYPES, EpilogueSpec, Signature
+from engine_plugin.kernels._kernel import DTYPES
+from engine_plugin.kernels._spec import EpilogueSpec, Signature
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._symmetric import storage_at
 from engine_plugin.strategies._dispatcher import ALL_REDUCE, Dispatcher
 from engine_plugin.strategies._exchanges import COMPRESSED, EXCHANGES, SHARD_STRATEGY
 from engine_plugin.strategies._operation import Inputs, Request, Scalars
-from engine_plugin.strategies._shards import GATHER, SCATTER, Shards
+from engine_plugin.strategies._shard_kernel import GATHER, SCATTER
+from engine_plugin.strategies._shards import Shards
 
 HIDDEN = 4096
 NORM = Request("all_reduce_norm", ("residual", "norm"))

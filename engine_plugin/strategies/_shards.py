@@ -1,7 +1,6 @@
 """Serving all-gather and reduce-scatter, in which each rank has one shard of a whole."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,27 +10,13 @@ from engine_plugin._formats import round_up
 from engine_plugin._tensors import in_memory, plain_key
 from engine_plugin._torch import is_known
 from engine_plugin.errors import Unsupported
-from engine_plugin.kernels import _abi
-from engine_plugin.kernels._channel import Launch
-from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, Signature
+from engine_plugin.kernels._kernel import DTYPES, PACK_BYTES
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._dispatcher import Dispatcher
 from engine_plugin.strategies._exchanges import BACKEND, SHARD_STRATEGY
-from engine_plugin.strategies._launcher import Launcher
-from engine_plugin.strategies._operation import Inputs, Scalars, require
+from engine_plugin.strategies._operation import require
+from engine_plugin.strategies._shard_kernel import GATHER, SCATTER, ShardKernel
 
-GATHER, SCATTER = "all_gather", "reduce_scatter"
-
-# A gather does no arithmetic, so one dtype's kernels serve all.
-_MOVED = Signature(torch.float32)
-SHARD_KERNELS = (
-    (_MOVED, "gather_push"),
-    (_MOVED, "gather_raw"),
-    *((Signature(dtype), "scatter_push") for dtype in DTYPES),
-)
-
-_X, _ALARM, _OUT = 0, Inputs._fields.index("choices"), len(Inputs._fields)
-_NO_SCALARS = Scalars()
 _LARGEST_SHARD_PACKS = 1 << 31
 _REMEMBERED_ROUTES = 4096
 
@@ -52,38 +37,6 @@ def result_shape(method: str, x: Tensor, dim: int, world: int, device: torch.dev
         raise ValueError(f"x has shape {shape}, whose dimension {dim} does not divide among {world} ranks")
     shape[dim] = shape[dim] * world if method == GATHER else shape[dim] // world
     return tuple(shape)
-
-
-class ShardKernel:
-    """The launches that move shards of `runs` runs, each of `run_packs` (csrc/exchange/shards.cuh)."""
-
-    def __init__(
-        self,
-        launcher: Launcher,
-        method: str,
-        dtype: torch.dtype,
-        runs: int,
-        run_packs: int,
-        shape: Sequence[int],
-        dim: int,
-        counted_bytes: int,
-    ) -> None:
-        """The ranks compare `shape` and `dim`."""
-        is_float = dtype in DTYPES
-        gather = (_MOVED, "gather_push" if is_float else "gather_raw")
-        signature, exchange = gather if method == GATHER else (Signature(dtype), "scatter_push")
-        header = _abi.Header.of(method, SHARD_STRATEGY, dtype, math.prod(shape), (dtype, tuple(shape), dim))
-        self._run_packs = max(run_packs, 1)  # the kernel divides by it
-        self._launches: list[Launch] = launcher.cut(
-            signature, exchange, runs * run_packs, header, counted_bytes
-        )
-
-    def run(self, x: int, out: int, alarm: int = 0) -> None:
-        """Takes addresses. A gather fails if the word at `alarm` is set."""
-        for launch in self._launches:
-            addresses = launch.addresses
-            addresses[_X], addresses[_OUT], addresses[_ALARM] = x, out, alarm
-            launch.start(_NO_SCALARS, self._run_packs, (0, 0), None)
 
 
 class _Route(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine_plugin.kernels import _abi
 from engine_plugin.kernels._channel import Channel, Launch, buffer_bytes
-from engine_plugin.kernels._spec import DTYPES, PACK_BYTES, WARP, LaunchConfig
+from engine_plugin.kernels._kernel import DTYPES, PACK_BYTES, WARP, Kernel, LaunchConfig, entry_point
 from engine_plugin.ulysses._layout import Layout
 from engine_plugin.ulysses._route import Route
 from engine_plugin.ulysses._streams import Work
@@ -16,11 +16,8 @@ _THREADS, _DEPTH = 512, 4
 TILE_LANES = _THREADS * _DEPTH
 # A row's lanes find its largest value by shuffles.
 _LARGEST_FP8_HEAD = WARP * PACK_BYTES
-# The kernel numbers a message's lanes in 32 bits, and takes strides in as many.
-_MOST_LANES = _MOST_STRIDE_PACKS = 1 << 31
-_NO_SCALARS = (0.0, 0.0, 0.0)
-# Where Params has x, index and sum_out.
-_X, _ROUTE, _OUT = 0, 1, 9
+# The kernel numbers a message's lanes in 32 bits.
+_MOST_LANES = 1 << 31
 
 
 class AllToAllSpec(NamedTuple):
@@ -30,38 +27,19 @@ class AllToAllSpec(NamedTuple):
     coded: torch.dtype | None  # the dtype that travels as FP8, or None for raw bytes
 
     @property
-    def launch_config(self) -> LaunchConfig:
-        return LaunchConfig(_THREADS, _DEPTH, blocks_per_row=1, blocks_per_sm=1, loops=True)
-
-    @property
-    def cluster(self) -> int:
-        return 1
-
-    @property
     def slot_bytes(self) -> int:
         return (_DEPTH + (self.coded is not None)) * _THREADS * PACK_BYTES
 
-    @property
-    def name(self) -> str:
-        return "tpfuse_all_to_all" + (f"_fp8_{DTYPES[self.coded].lower()}" if self.coded else "")
-
-    def code(self) -> str:
-        lines = [
-            "#include <all_to_all/push.cuh>",
-            "namespace tpfuse {",
-            "namespace {",
-            "struct Spec {",
-            f"  using Codec = {f'Fp8<{DTYPES[self.coded]}>' if self.coded else 'Raw'};",
-            f"  static constexpr u32 kWorld = {self.world}, kThreads = {_THREADS}, kDepth = {_DEPTH};",
-            "  static constexpr bool kControlWarp = false, kLoops = true;",
-            "};",
-            "}",
-            f"KERNEL({self.name}, Params, {self.launch_config.block}, {self.launch_config.blocks_per_sm}, ) {{",
-            "  AllToAll<Spec>::run(params);",
-            "}",
-            "}",
-        ]
-        return "\n".join(lines) + "\n"
+    def kernel(self) -> Kernel:
+        return entry_point(
+            "tpfuse_all_to_all" + (f"_fp8_{DTYPES[self.coded].lower()}" if self.coded else ""),
+            ("all_to_all/push",),
+            "AllToAll<Spec>::run",
+            "Params<AllToAllArgs>",
+            self.world,
+            LaunchConfig(_THREADS, _DEPTH),
+            {"Codec": f"Fp8<{DTYPES[self.coded]}>" if self.coded else "Raw", "Depth": _DEPTH},
+        )
 
 
 def all_specs(world: int) -> list[AllToAllSpec]:
@@ -108,27 +86,19 @@ class PushKernel:
             x, padded_out = x if _is_in_packs(x) else x.clone(memory_format=torch.contiguous_format), out
         else:
             x, padded_out = _padded(x, row.nbytes), x.new_empty(*out.shape[:3], row.nbytes // x.itemsize)
-        batch_stride, *strides = (stride // PACK_BYTES for stride in _byte_strides(x))
+        strides = tuple(stride // PACK_BYTES for stride in _byte_strides(x))
 
         def launch() -> None:
             self._channel.runtime.enter_stream()
             for chunk in launches:
-                addresses = chunk.addresses
-                addresses[_X], addresses[_ROUTE] = x.data_ptr(), table.data_ptr()
-                addresses[_OUT] = padded_out.data_ptr()
-                chunk.start(_NO_SCALARS, batch_stride, strides, None)
+                args = chunk.args
+                args.route, args.x, args.out = table.data_ptr(), x.data_ptr(), padded_out.data_ptr()
+                args.x_strides = strides
+                chunk.start()
             if padded_out is not out:
                 out.copy_(padded_out[..., : out.shape[3]])
 
         return Work(out, launch)
-
-    def say_goodbye(self, table: Tensor) -> None:
-        """Trade a header that says "close" with every peer."""
-        header = _abi.Header(0, 0, 0, 1, 0, _abi.OPERATIONS.index("close"))
-        launch = self._channel.prepare(AllToAllSpec(self._world, None), 1, header.encode(), (0,) * 6)
-        launch.addresses[_ROUTE] = table.data_ptr()
-        self._channel.runtime.enter_stream()
-        launch.start(_NO_SCALARS, 0, (0, 0), None)
 
     def _tiles_per_launch(self, spec: AllToAllSpec) -> int:
         return 2 * (self._buffer_bytes // spec.slot_bytes) // (self._world - 1)
@@ -152,8 +122,10 @@ class PushKernel:
                 operation=_abi.OPERATIONS.index("all_to_all"),
             )
             grid = max(min((end - first) * self._world, self._blocks), 1)
-            facts = (row.nbytes // PACK_BYTES, 0, first, end - first, row.lanes, 0)
-            launches.append(self._channel.prepare(spec, grid, header.encode(), facts))
+            args = _abi.AllToAllArgs(
+                row_packs=row.nbytes // PACK_BYTES, row_lanes=row.lanes, first_tile=first, tiles=end - first
+            )
+            launches.append(self._channel.prepare(spec, grid, args, header))
         return launches
 
 
@@ -163,9 +135,7 @@ def _byte_strides(x: Tensor) -> list[int]:
 
 
 def _is_in_packs(x: Tensor) -> bool:
-    strides = _byte_strides(x)
-    is_aligned = not any(offset % PACK_BYTES for offset in (x.data_ptr(), *strides))
-    return is_aligned and x.stride(3) == 1 and max(strides) < _MOST_STRIDE_PACKS * PACK_BYTES
+    return x.stride(3) == 1 and not any(offset % PACK_BYTES for offset in (x.data_ptr(), *_byte_strides(x)))
 
 
 def _padded(x: Tensor, row_bytes: int) -> Tensor:

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from engine_plugin.errors import CollectiveError, SetupError
-from engine_plugin.kernels._channel import Channel
+from engine_plugin.kernels._channel import Channel, HandshakeSpec
 from engine_plugin.memory._workspace import Workspace
 from engine_plugin.strategies._endpoint import _GOODBYE_TIMEOUT_S, SELF_TEST_TIMEOUT_S, Endpoint
 from engine_plugin.ulysses import _selftest
 from engine_plugin.ulysses._kernel import PushKernel, all_specs
-from engine_plugin.ulysses._layout import Layout
 from engine_plugin.ulysses._route import Route
 from engine_plugin.ulysses._streams import Work, is_capturing
 
@@ -53,9 +52,7 @@ class Push:
             self.kernel = PushKernel(self._channel, bootstrap.size, sms, size)
             specs = all_specs(bootstrap.size)
             self._channel.runtime.load(specs if self._channel.runtime.loads_ahead else _selftest.specs(specs))
-            nothing = (0,) * bootstrap.size
-            empty = Layout(batch=0, tokens=nothing, heads=nothing, head_size=0, dtype=torch.uint8)
-            self._empty_table = Route(empty, "to_heads", bootstrap.rank).table(device, capturing=False)
+            self._channel.runtime.load([HandshakeSpec(bootstrap.size)])
 
         with ExitStack() as undo:
             bootstrap.step("compiling the all-to-all", load)
@@ -141,7 +138,7 @@ class Push:
                 _log.error("%s", self._last_failure)
             elif says_goodbye and not self._is_suspended:
                 self._channel.set_timeout(min(self._channel.timeout_s, _GOODBYE_TIMEOUT_S))
-                self.kernel.say_goodbye(self._empty_table)
+                self._channel.handshake(self._bootstrap.size, closing=True).start()
                 self._channel.runtime.synchronize()
         finally:
             self._is_closed = True

@@ -13,7 +13,7 @@ from engine_plugin._tensors import in_memory, require_dense
 from engine_plugin._torch import count_dispatch_modes, is_tracing
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import SetupError, Unsupported
-from engine_plugin.kernels._spec import DTYPES
+from engine_plugin.kernels._kernel import DTYPES
 from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.ulysses import _backend
 from engine_plugin.ulysses._agreement import Agreement

@@ -1,5 +1,6 @@
 """NVRTC compiles the kernels for every architecture, and their PTX has the scopes that the protocols need."""
 
+import ctypes
 import itertools
 import re
 import subprocess
@@ -7,15 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
-import torch
 
 from engine_plugin._codecs import CODECS
 from engine_plugin._files import shipped
 from engine_plugin.kernels import _abi, _nvrtc
+from engine_plugin.kernels._channel import HandshakeSpec
 from engine_plugin.kernels._spec import EpilogueSpec, KernelSpec, PrologueSpec, Signature
 from engine_plugin.strategies._launch_configs import size_classes
 from engine_plugin.strategies._selftest import NORM_SIGNATURE
-from engine_plugin.strategies._shards import SHARD_KERNELS
+from engine_plugin.strategies._shard_kernel import shard_specs
+from engine_plugin.ulysses._route import Box
 from tests.support.cases import BF16, EXCHANGES, FP16, FP32
 from tests.support.machine_code import supported_archs
 
@@ -55,15 +57,15 @@ def test_every_stage_compiles(arch):
             )
     with ThreadPoolExecutor(2) as pool:
         for spec, binary in zip(
-            specs, pool.map(lambda spec: _nvrtc.compile_kernel(spec.code(), arch), specs), strict=True
+            specs, pool.map(lambda spec: _nvrtc.compile_kernel(spec.kernel().code, arch), specs), strict=True
         ):
-            assert binary.startswith(b"\x7fELF") and spec.name.encode() in binary
+            assert binary.startswith(b"\x7fELF") and spec.kernel().name.encode() in binary
 
 
 @cache
 def instructions(exchange, signature=NORM_SIGNATURE, arch=90):
     spec = KernelSpec(signature, exchange, 4, size_classes(signature, exchange, True)[0].launch_config)
-    text = _nvrtc.compile_kernel(spec.code(), arch, "PTX").decode()
+    text = _nvrtc.compile_kernel(spec.kernel().code, arch, "PTX").decode()
     return re.findall(
         r"(?<![\w.%$])(?:ld|st|atom|red|griddepcontrol|cvt|multimem|fence)\.[\w.:]+|%globaltimer", text
     )
@@ -109,10 +111,12 @@ def test_waits_have_a_clock_and_nothing_is_read_before_the_dependent_launch_wait
 
 @pytest.mark.parametrize("arch", [80, 90, 100, 120])
 def test_the_multicast_coded_and_sharded_kernels_compile(arch):
-    kernels = [*SHARD_KERNELS[:3], *zip(SIGNATURES, ["compressed"] * 2, strict=False)]
+    kernels = [*zip(SIGNATURES, ["compressed"] * 2, strict=False)]
     kernels += [(SIGNATURES[arch == 90], "multicast_push"), (SIGNATURES[2], "switch_reduce")] * (
         arch in (90, 100)
     )
+    for spec in (*shard_specs((4, 72)[arch // 10 % 2])[1:6:2], HandshakeSpec(72)):
+        assert _nvrtc.compile_kernel(spec.kernel().code, arch).startswith(b"\x7fELF")
     for turn, (signature, exchange) in enumerate(kernels, arch // 10):
         codec = list(CODECS)[turn % len(CODECS)] * (exchange == "compressed")
         spec = KernelSpec(
@@ -122,7 +126,7 @@ def test_the_multicast_coded_and_sharded_kernels_compile(arch):
             size_classes(signature, exchange, arch >= 90)[0].launch_config,
             codec,
         )
-        assert _nvrtc.compile_kernel(spec.code(), arch).startswith(b"\x7fELF")
+        assert _nvrtc.compile_kernel(spec.kernel().code, arch).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
@@ -155,25 +159,23 @@ def test_blackwell_converts_to_fp4_in_hardware():
 
 
 def test_python_and_the_kernels_agree_on_the_layouts():
-    facts = {
-        "sizeof(Params)": _abi.PARAMS_BYTES,
-        "__builtin_offsetof(Params, registered)": _abi.ADDRESSES.size,
-        "__builtin_offsetof(Params, packs)": _abi.ADDRESSES.size + _abi.CALL_PARAMS.size,
-        "sizeof(Control<3>)": _abi.control_bytes(3),
-        "sizeof(Control<68>)": _abi.control_bytes(68),
-        "__builtin_offsetof(State, alarm)": _abi.ALARM_OFFSET,
-        "__builtin_offsetof(State, timeout_ns)": _abi.TIMEOUT_OFFSET,
-        "__builtin_offsetof(State, bytes) + sizeof(State::bytes)": _abi.STATE.size,
-        "sizeof(Status)": len(_abi.Status._fields) * torch.int64.itemsize,
-    }
-    code = "#include <params.cuh>\nusing namespace tpfuse;\n" + "".join(
-        f"static_assert({name} == {value});\n" for name, value in facts.items()
-    )
+    args = (_abi.AllReduceArgs, _abi.ShardArgs, _abi.AllToAllArgs)
+    facts = {f"sizeof(Control<{world}>)": _abi.control_bytes(world) for world in (3, 68)}
+    for struct in (_abi.State, _abi.Status, _abi.CommParams, _abi.Chunk, *args):
+        facts[f"sizeof({struct.__name__})"] = ctypes.sizeof(struct)
+        for field, _ in struct._fields_:
+            facts[f"__builtin_offsetof({struct.__name__}, {field})"] = getattr(struct, field).offset
+    for struct in args:
+        facts[f"__builtin_offsetof(Params<{struct.__name__}>, comm)"] = _abi.params_of(struct).comm.offset
+    facts |= {f"__builtin_offsetof(Box, {name})": 4 * i for i, name in enumerate(Box._fields)}
+    facts["__builtin_offsetof(Route<3>, batch)"] = 2 * 3 * 4 * len(Box._fields)
+    facts |= {"kMaxStrategies": _abi.MAX_STRATEGIES, "kMaxBlocks": _abi.MAX_BLOCKS}
+    headers = ("all_reduce_args", "exchange/shards", "all_to_all/route")
+    code = "".join(f"#include <{header}.cuh>\n" for header in headers) + "using namespace tpfuse;\n"
+    code += "".join(f"static_assert({name} == {value});\n" for name, value in facts.items())
+    includes = [f"-I{shipped('csrc') / 'emulator'}", f"-I{shipped('csrc')}"]
     subprocess.run(
-        ["c++", "-std=c++17", "-fsyntax-only", f"-I{shipped('csrc')}", "-xc++", "-"],
-        input=code,
-        text=True,
-        check=True,
+        ["c++", "-std=c++20", "-fsyntax-only", *includes, "-xc++", "-"], input=code, text=True, check=True
     )
 
 

@@ -117,7 +117,7 @@ def warmed_otherwise(ctx, case, own_options, token_counts):
         ctx.monkeypatch.setattr(
             runtime,
             "prepare",
-            lambda spec, grid, prepare=runtime.prepare: prepared.add(spec) or prepare(spec, grid),
+            lambda spec, *rest, prepare=runtime.prepare: prepared.add(spec) or prepare(spec, *rest),
         )
         for tokens, strategy in zip(token_counts, (None, *EXCHANGES), strict=True):
             prologue, epilogue = case.arguments(tokens, ctx.rank, 0, ctx.device)

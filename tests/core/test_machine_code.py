@@ -132,7 +132,9 @@ def test_the_check_sees_these_releases_drop_the_predicate_of_a_multicast_store(r
 def unguarded_multicast_stores(release, arch, signature, exchange, ptx=PTX):
     """A probe cannot show what the optimiser does to the branch inside a whole kernel."""
     spec = KernelSpec(signature, exchange, 4, size_classes(signature, exchange, True)[-1].launch_config)
-    (kernel,) = disassemble(compile_with(release, spec.code(), arch, {"ptx.cuh": ptx.encode()})).values()
+    (kernel,) = disassemble(
+        compile_with(release, spec.kernel().code, arch, {"ptx.cuh": ptx.encode()})
+    ).values()
     line = ptx[: ptx.index('"multimem.st')].count("\n") + 1
     stores = [each for each in kernel if each.opcode.startswith("STG") and abs(each.line - line) <= 2]
     assert stores

@@ -79,13 +79,13 @@ FAULTS = {
     "an epoch that a graph freezes": (
         "exchange/meeting.cuh",
         "call.epoch(calls_on) + 1",
-        "call.params().header",
+        "call.comm().header",
         "two_shot_pull",
     ),
     "a read before the dependent-launch wait": (
-        "kernel.cuh",
-        "  wait_for_stream_order(params);\n  exchange",
-        "  ptx::let_next_kernel_start();\n  exchange",
+        "launch.cuh",
+        "  wait_for_stream_order(comm);\n  return true;",
+        "  ptx::let_next_kernel_start();\n  return true;",
         "two_shot_push",
     ),
     "no done-reading handshake": (

@@ -2,16 +2,12 @@
 
 import itertools
 import re
-import subprocess
 
 import pytest
 import torch
 
-from engine_plugin._files import shipped
 from engine_plugin.kernels import _nvrtc
-from engine_plugin.ulysses import _kernel
 from engine_plugin.ulysses._kernel import AllToAllSpec
-from engine_plugin.ulysses._route import Box
 from tests.support.cases import BF16, FP16, FP32
 
 
@@ -20,13 +16,13 @@ from tests.support.cases import BF16, FP16, FP32
 )
 def test_nvrtc_compiles_the_push_kernels(arch, world, coded):
     for spec in AllToAllSpec(world, None), AllToAllSpec(world, coded):
-        binary = _nvrtc.compile_kernel(spec.code(), arch)
-        assert binary.startswith(b"\x7fELF") and spec.name.encode() in binary
+        binary = _nvrtc.compile_kernel(spec.kernel().code, arch)
+        assert binary.startswith(b"\x7fELF") and spec.kernel().name.encode() in binary
 
 
 @pytest.mark.parametrize("coded", [None, BF16])
 def test_scopes_and_order(coded):
-    text = _nvrtc.compile_kernel(AllToAllSpec(4, coded).code(), 90, "PTX").decode()
+    text = _nvrtc.compile_kernel(AllToAllSpec(4, coded).kernel().code, 90, "PTX").decode()
     found = re.findall(r"(?<![\w.%$])(?:ld|st|atom|red|griddepcontrol|barrier)\.[\w.:]+|%globaltimer", text)
     protocol = [
         "griddepcontrol.wait",
@@ -43,19 +39,6 @@ def test_scopes_and_order(coded):
     assert "%globaltimer" in found and "griddepcontrol.launch_dependents" not in found
     assert not [name for name in found if ".nc" in name or ".volatile" in name or ".local" in name]
     assert all(".param" in name for name in found[: found.index("griddepcontrol.wait")])
-
-
-def test_python_and_the_kernel_agree_on_the_layouts():
-    facts = {f"__builtin_offsetof(Box, {name})": 4 * i for i, name in enumerate(Box._fields)}
-    facts["__builtin_offsetof(Route<3>, batch)"] = 2 * 3 * 4 * len(Box._fields)
-    for name, index in {"x": _kernel._X, "index": _kernel._ROUTE, "sum_out": _kernel._OUT}.items():
-        facts[f"__builtin_offsetof(Params, {name})"] = 8 * index
-    code = "#include <all_to_all/route.cuh>\nusing namespace tpfuse;\n"
-    code += "".join(f"static_assert({name} == {value});\n" for name, value in facts.items())
-    includes = [f"-I{shipped('csrc') / 'emulator'}", f"-I{shipped('csrc')}"]
-    subprocess.run(
-        ["c++", "-std=c++20", "-fsyntax-only", *includes, "-xc++", "-"], input=code, text=True, check=True
-    )
 
 
 @pytest.mark.parametrize(

@@ -133,9 +133,9 @@ FAULTS = {
     "no barrier before the flag": ("signal() {\n    call_.sync_block();", "signal() {"),
     "one set of slots": (
         "call_.buffer_offset(slot % 2)",
-        "sizeof(Control<3>) + slot % 2 * call_.params().buffer_bytes",
+        "sizeof(Control<3>) + slot % 2 * call_.comm().buffer_bytes",
     ),
-    "an epoch that a graph freezes": ("call_.epoch() + 1", "call_.params().header"),
+    "an epoch that a graph freezes": ("call_.epoch() + 1", "call_.comm().header"),
 }
 
 
