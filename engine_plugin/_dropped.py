@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from engine_plugin.strategies._endpoint import Endpoint
+from engine_plugin._endpoint import Endpoint
 
 _log = logging.getLogger("tpfuse")
 
@@ -78,15 +78,14 @@ def _finalize(name: str, remains: _Remains) -> None:
 def _free(remains: _Remains) -> None:
     if remains.process != os.getpid():
         return
-    dispatcher = remains.endpoint.dispatcher
+    context = remains.endpoint.context
     # Entering torch's current stream also puts that stream behind the communicator's last call.
-    if dispatcher.enter_stream() or not _becomes_idle(dispatcher.device):
+    if context.enter_stream() or not _becomes_idle(context.device):
         _waiting.append(remains)
         return
     with remains.owned:
         # The shorter deadline is for the goodbye alone, and must not reach a transfer on another stream.
-        if remains.endpoint.channel is not None:
-            remains.endpoint.channel.runtime.synchronize()
+        remains.endpoint.synchronize()
         remains.endpoint.set_timeout(_WAIT_S)
 
 

@@ -1,6 +1,6 @@
 """Making sure that a caller's tensor has its values at its address, which is all that a kernel sees of it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -76,6 +76,38 @@ def require_dense(name: str, tensor: object) -> Tensor:
         kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, not a {kind} {type(tensor).__name__}")
     return tensor
+
+
+def require(
+    name: str,
+    tensor: object,
+    device: torch.device,
+    dtypes: Collection[torch.dtype] | None,
+    shape: Sequence[int | str] | None = None,
+) -> Tensor:
+    """In `shape`, a word stands for any size."""
+    tensor = require_dense(name, tensor)
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the communicator's device is {device}")
+    if dtypes is not None and tensor.dtype not in dtypes:
+        allowed = " or ".join(map(str, dict.fromkeys(dtypes)))
+        raise TypeError(f"{name} must have dtype {allowed}, not {tensor.dtype}")
+    if shape is not None and (
+        tensor.dim() != len(shape)
+        or any(
+            not isinstance(wanted, str) and _torch.is_known(wanted != size)
+            for wanted, size in zip(shape, tensor.shape, strict=True)
+        )
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
+    return tensor
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """Contiguous, and on the 16 bytes that a kernel loads at once."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def extent(tensor: Tensor) -> int:

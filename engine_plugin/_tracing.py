@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from engine_plugin._tensors import require_dense, unwrapped
+from engine_plugin._tensors import require, require_dense, unwrapped
 from engine_plugin._torch import assume_same_shape, keep_in_order, share_storage
 from engine_plugin.strategies._buffers import check_out, require_apart, require_mapping
 from engine_plugin.strategies._operation import (
@@ -22,7 +22,6 @@ from engine_plugin.strategies._operation import (
     argument_names,
     as_floats,
     examine,
-    require,
     require_outputs,
 )
 from engine_plugin.strategies._shards import require_dim

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from engine_plugin import _ops, _tracing
 from engine_plugin._dropped import free_dropped, free_when_dropped
+from engine_plugin._endpoint import Endpoint
 from engine_plugin._files import validated
 from engine_plugin._tensors import unwrapped
 from engine_plugin._torch import count_dispatch_modes, is_tracing
@@ -23,10 +24,10 @@ from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._mpi import is_mpi_communicator, process_groups
 from engine_plugin.quant import Quant
 from engine_plugin.reference import NormResult
+from engine_plugin.strategies._algorithms import BACKEND
 from engine_plugin.strategies._backend import Backend
+from engine_plugin.strategies._connect import Fallback
 from engine_plugin.strategies._dispatcher import ALL_REDUCE
-from engine_plugin.strategies._endpoint import Endpoint
-from engine_plugin.strategies._exchanges import BACKEND
 from engine_plugin.strategies._graphs import CapturedGraphs
 from engine_plugin.strategies._operation import Inputs, Request, Scalars
 from engine_plugin.strategies._plan import Plan, place_of
@@ -83,7 +84,7 @@ class Communicator:
             owned.callback(self._endpoint.close)
             self._owned = owned.pop_all()
         self.rank, self.world_size = bootstrap.rank, bootstrap.size
-        self._dispatcher, self._channel = self._endpoint.dispatcher, self._endpoint.peer_channel
+        self._dispatcher, self._context = self._endpoint.dispatcher, self._endpoint.context
         self._marks_ranges = self.config.nvtx and self.device.type == "cuda"
         self._lock = threading.RLock()
         self._unusable = ""  # "suspended" or "closed"
@@ -95,7 +96,7 @@ class Communicator:
     @property
     def strategies(self) -> tuple[str, ...]:
         """Those that passed the self-test on this group, and "backend"."""
-        return (*self._dispatcher.admitted, BACKEND)
+        return (*self._context.admitted, BACKEND)
 
     def all_reduce(self, x: Tensor, *, out: Tensor | None = None, strategy: str | None = None) -> Tensor:
         """The sum of `x` over the ranks. `out` may be `x`."""
@@ -247,7 +248,7 @@ class Communicator:
     def capture(self) -> AbstractContextManager[CapturedGraphs]:
         """Collective. Around graph captures, it lets large calls read the peers' inputs with no copy."""
         self._require_usable()
-        return self._endpoint.graphs.capture()
+        return self._context.graphs.capture()
 
     def check(self, *, synchronize: bool = True) -> None:
         """Raise if any call or replay so far has failed, in which case its outputs must not be used.
@@ -259,8 +260,8 @@ class Communicator:
             IndexError: Once, for an MoE index that was out of range.
         """
         is_open = self._unusable != "closed"
-        if synchronize and is_open and self._channel is not None:
-            self._channel.runtime.synchronize()
+        if synchronize and is_open:
+            self._endpoint.synchronize()
         if failure := self._failure():
             raise failure
         if is_open and (token := self._dispatcher.take_bad_token(synchronize)) is not None:
@@ -288,33 +289,34 @@ class Communicator:
 
     def describe(self) -> str:
         """One line for a log: the group, the transport and the plan."""
-        endpoint = self._endpoint
+        endpoint, found = self._endpoint, self._endpoint.connection
         ranks = f"tpfuse {__version__}: {self.world_size} ranks{' on the emulator' * self.config.emulate}"
-        if endpoint.plan is None or endpoint.topology is None:
-            return f"{ranks}, all on the backend: {endpoint.fallback_reason}"
-        plan = f"{endpoint.plan_origin} plan {endpoint.plan.hash} ({endpoint.plan.summary()})"
-        return f"{ranks}, topology {place_of(endpoint.topology)}, transport {endpoint.transport}, {plan}"
+        if isinstance(found, Fallback):
+            return f"{ranks}, all on the backend: {found.reason}"
+        plan = cast(Plan, endpoint.plan)
+        path = f"topology {place_of(found.paths.topology)}, transport {found.link.workspace.transport}"
+        return f"{ranks}, {path}, {endpoint.plan_origin} plan {plan.hash} ({plan.summary()})"
 
     def stats(self) -> dict[str, Any]:
         """Counters since set-up, as plain data. It waits for no kernel. docs/operations.md lists the keys."""
         if self._last_stats is not None:
             return self._last_stats
-        endpoint, dispatcher = self._endpoint, self._dispatcher
+        endpoint, context, found = self._endpoint, self._context, self._endpoint.connection
         traffic = {
             name: {"calls": calls, "bytes": size} for name, (calls, size) in endpoint.traffic().items()
         }
         return {
             "version": __version__,
-            "topology": place_of(endpoint.topology) if endpoint.topology else "none",
-            "transport": endpoint.transport,
+            "topology": place_of(found.paths.topology) if found.paths else "none",
+            "transport": "none" if isinstance(found, Fallback) else found.link.workspace.transport,
             "plan": endpoint.plan.hash if endpoint.plan else "none",
-            "strategies": traffic | {BACKEND: dict(dispatcher.backend_traffic)},
-            "operations": {method: count for method, count in dict(dispatcher.methods).items() if count},
-            "fallbacks": dict(dispatcher.fallbacks),
-            "graph_buffers": dict(endpoint.graphs.counts),
+            "strategies": traffic | {BACKEND: dict(context.backend_traffic)},
+            "operations": {method: count for method, count in dict(context.methods).items() if count},
+            "fallbacks": dict(context.fallbacks),
+            "graph_buffers": dict(context.graphs.counts),
             "timeouts": int(isinstance(self._failure(), CollectiveTimeout)),
             "refused": endpoint.refused
-            | ({"peer memory": endpoint.fallback_reason} if endpoint.fallback_reason else {}),
+            | ({"peer memory": found.reason} if isinstance(found, Fallback) else {}),
         }
 
     def close(self) -> None:
@@ -323,8 +325,7 @@ class Communicator:
             if self._unusable == "closed":
                 return
             try:
-                if self._channel is not None:
-                    self._channel.runtime.synchronize()
+                self._endpoint.synchronize()
                 self._last_failure, self._last_stats = self._failure(), self.stats()
             finally:
                 self._unusable = "closed"

@@ -45,3 +45,13 @@ def ranks():
 def full_length():
     """Whether stress tests run at full length, which only a GPU is fast enough for."""
     return HAS_GPU
+
+
+@pytest.fixture
+def cache_dir(tmp_path):
+    """A cache with no plan or trial in it, which shares the suite's compiled kernels."""
+    (kernels := Path(os.environ["TPFUSE_CACHE_DIR"]) / "kernels").mkdir(
+        mode=0o700, parents=True, exist_ok=True
+    )
+    (tmp_path / "kernels").symlink_to(kernels)
+    return tmp_path

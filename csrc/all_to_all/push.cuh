@@ -6,22 +6,20 @@
 // sender to receiver has a slot in the receiver's workspace, and slots go to blocks in turn. All ranks have
 // one grid, so a slot has one writer, block b of one peer, and one reader, block b here.
 //
-// Flags. The payload may hold any bits, so it cannot be its own flag. After its stores a block passes a
-// barrier, then one thread per peer stores the epoch to that peer with release order. That thread later polls
-// its own flag with acquire order, and the block passes a second barrier before it loads a slot. Barrier,
-// release, acquire, barrier is a chain of synchronisation at system scope, so the stores to a slot happen
-// before the loads from it. A block in which any thread has failed, and so held back a store, sets no flag.
+// Barrier. The payload may hold any bits, so it cannot be its own flag. One barrier (meeting.cuh) stands
+// between a block's stores and its partners' loads. A block in which any thread has failed, and so held back
+// a store, does not signal it.
 //
-// Reuse. Slots and flags both come in two sets, by the epoch's parity. Every launch exchanges headers with
-// every peer, whether or not it has data for it, so by the argument in call.cuh a set is written again only
-// after its reader's kernel has ended. Nothing needs clearing: an old flag holds an older epoch.
+// Reuse. Slots come in two sets, by the epoch's parity. Every launch exchanges headers with every peer,
+// whether or not it has data for it, so by the argument in call.cuh a set is written again only after its
+// reader's kernel has ended. Nothing needs clearing.
 //
 // Progress. A block sends all it has before it waits, and waits only for its partners' sends.
 #pragma once
 
 #include <all_to_all/codec.cuh>
 #include <all_to_all/route.cuh>
-#include <call.cuh>
+#include <exchange/meeting.cuh>
 
 namespace tpfuse {
 
@@ -30,7 +28,6 @@ class AllToAll {
   using Codec = typename S::Codec;
   using Tile = Array<Coded, S::kDepth>;
   static_assert(S::kDepth == 4, "a thread's scales travel as one pack");
-  static_assert(S::kWorld <= S::kThreads);
 
  public:
   static DEVICE void run(const Params<AllToAllArgs>& params) {
@@ -51,10 +48,10 @@ class AllToAll {
     call_.send_header(0);
     call_.begin(0);
     for (u32 slot = ptx::block_index(); slot < slots; slot += blocks) send(slot);
-    signal();
+    Barrier<S>::signal(call_, kInputReady);
     // While the flags travel. The last blocks have the fewest slots, so they go first.
     for (u32 i = blocks - 1 - ptx::block_index(); i < args_.tiles; i += blocks) keep(i);
-    await();
+    Barrier<S>::template await<true>(call_, kInputReady);
     for (u32 slot = ptx::block_index(); slot < slots; slot += blocks) receive(slot);
     call_.finish();
   }
@@ -123,39 +120,15 @@ class AllToAll {
     }
   }
 
-  DEVICE void signal() {
-    call_.sync_block();
-    if (is_flag_thread() && !call_.failed()) {
-      ptx::store_release(flag(call_.control(ptx::thread_index()), call_.rank()), token());
-    }
-  }
-
-  DEVICE void await() {
-    if (is_flag_thread()) {
-      const u32 peer = ptx::thread_index();
-      const u64* theirs = flag(call_.own_control(), peer);
-      call_.wait([&] { return ptx::load_acquire(theirs) == token(); }, [&] { return peer; });
-    }
-    call_.sync_block();
-  }
-
   // Slots alternate between the two kinds of buffer that a workspace has for each parity.
   DEVICE Pack* address(u32 rank, u32 slot) const {
     char* buffer = call_.workspace(rank) + call_.buffer_offset(slot % 2);
     return reinterpret_cast<Pack*>(buffer) + slot / 2 * kSlotPacks;
   }
 
-  DEVICE u64* flag(Control<S::kWorld>& control, u32 sender) const {
-    return &control.flags[ptx::block_index()][call_.epoch() % 2][sender];
-  }
-
   static DEVICE u32 distance(u32 slot) { return 1 + slot % kPeers; }
   static DEVICE u32 unit_place(u32 v) { return v * S::kThreads + ptx::thread_index(); }
   DEVICE u32 scales_place() const { return S::kDepth * S::kThreads + ptx::thread_index() / args_.row_lanes; }
-  DEVICE bool is_flag_thread() const {
-    return ptx::thread_index() < S::kWorld && ptx::thread_index() != call_.rank();
-  }
-  DEVICE u64 token() const { return call_.epoch() + 1; }  // never zero, as a fresh flag is
 
   const AllToAllArgs& args_;
   const Transfer<S> transfer_;

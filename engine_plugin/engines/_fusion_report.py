@@ -5,9 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-# The communicator's reason for a fallback that depends on the batch's size, and not on the model.
-PLAN_PREFERS_BACKEND = "the plan prefers the backend"
-
 
 @dataclass(frozen=True)
 class FusionReport:

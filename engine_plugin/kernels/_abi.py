@@ -1,13 +1,8 @@
-"""The structs that the host shares with csrc/, and the header that ranks compare."""
+"""The structs that the host shares with csrc/."""
 
-import zlib
 from ctypes import Structure, c_float, c_uint32, c_uint64
 from functools import cache
-from typing import Any, NamedTuple, Self
-
-import torch
-
-from engine_plugin.kernels._kernel import DTYPES
+from typing import Any
 
 MAX_RANKS = 72
 LISTED_RANKS = 8  # the workspaces of more must lie at a fixed stride
@@ -89,88 +84,3 @@ class NoArgs(Structure):
 @cache
 def params_of(args: type[Structure]) -> type[Structure]:
     return type("Params", (Structure,), {"_fields_": (("args", args), ("comm", CommParams))})
-
-
-OPERATIONS = (
-    "close",
-    "all_reduce",
-    "moe_finalize",
-    "moe_reduce",
-    "all_gather",
-    "reduce_scatter",
-    "all_to_all",
-    "handshake",
-)
-EXCHANGES = (
-    "one_shot_push",
-    "two_shot_push",
-    "one_shot_pull",
-    "two_shot_pull",
-    "multicast_push",
-    "switch_reduce",
-    "compressed",
-)
-
-_DTYPE_NAMES = tuple(name.lower() for name in DTYPES.values())
-_FIELD_BITS = (18, 28, 4, 2, 1, 3)  # from the lowest; the kernel puts the epoch in the top eight
-ROW_NUMBERS = (1 << _FIELD_BITS[0]) - 1  # how many the digest can tell apart
-
-
-class Header(NamedTuple):
-    """Readable fields, for the error message, and a digest of all else that the ranks must share.
-
-    A registered call XORs its row's number into the digest.
-    """
-
-    digest: int
-    values: int
-    exchange: int
-    dtype: int  # from 1; 0 is raw bytes
-    fused: int
-    operation: int
-
-    @classmethod
-    def of(
-        cls,
-        operation: str,
-        exchange: str,
-        dtype: torch.dtype,
-        values: int,
-        facts: object,
-        fused: bool = False,
-    ) -> Self:
-        number = list(DTYPES).index(dtype) + 1 if dtype in DTYPES else 0
-        size = values if number else values * dtype.itemsize
-        return cls(
-            cls.digest_of(facts), size, EXCHANGES.index(exchange), number, fused, OPERATIONS.index(operation)
-        )
-
-    @staticmethod
-    def digest_of(*facts: object) -> int:
-        return zlib.crc32(repr(facts).encode())
-
-    def encode(self) -> int:
-        word = 0
-        for value, bits in zip(reversed(self), reversed(_FIELD_BITS), strict=True):
-            word = word << bits | value % (1 << bits)
-        return word
-
-    @classmethod
-    def decode(cls, word: int) -> Self:
-        fields = []
-        for bits in _FIELD_BITS:
-            word, value = divmod(word, 1 << bits)
-            fields.append(value)
-        return cls(*fields)
-
-    def __str__(self) -> str:
-        name = OPERATIONS[self.operation]
-        if name == "close":
-            return "close()"
-        if name == "handshake":
-            return "a handshake"
-        if not self.dtype:
-            return f"{name} of {self.values} bytes"
-        suffix = "_norm" if self.fused else ""
-        dtype, exchange = _DTYPE_NAMES[self.dtype - 1], EXCHANGES[self.exchange]
-        return f"{name}{suffix} of {self.values} {dtype} values by {exchange}"

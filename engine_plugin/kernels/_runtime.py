@@ -4,14 +4,11 @@ import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
-
-import torch
+from typing import Any
 
 from engine_plugin._cache import Cache, key_of
 from engine_plugin.kernels._kernel import Kernel, Spec
 from engine_plugin.kernels._sources import source_hash
-from engine_plugin.memory._driver import Driver
 
 _COMPILER_THREADS = 4
 
@@ -75,13 +72,3 @@ class Runtime(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def open_runtime(cache: Cache, driver: Driver, device: torch.device, dependent_launch: bool) -> Runtime:
-    if device.type == "cpu":
-        from engine_plugin.kernels._emulator import EmulatedRuntime
-
-        return EmulatedRuntime(cache)
-    from engine_plugin.kernels._cuda import CudaRuntime
-
-    return CudaRuntime(cache, cast(Any, driver), device.index, dependent_launch)

@@ -6,6 +6,7 @@ import torch
 
 from engine_plugin._formats import SCALE_TILE_ROWS
 from engine_plugin.kernels._kernel import DTYPES, PACK_BYTES, Kernel, LaunchConfig, class_name, entry_point
+from engine_plugin.strategies._algorithms import ALGORITHMS, LOCAL
 
 
 class PrologueSpec(NamedTuple):
@@ -54,7 +55,7 @@ class KernelSpec(NamedTuple):
         (dtype, hidden, prologue, epilogue), exchange = self.signature, self.exchange
         stages = [
             "" if prologue.kind == "tensor" else prologue.kind,
-            "local" if exchange == "none" else exchange,
+            "local" if exchange == LOCAL else exchange,
             self.codec,
             "norm" if epilogue.normalizes else "",
             epilogue.quant,
@@ -81,7 +82,7 @@ class KernelSpec(NamedTuple):
             "ScaleTileRows": SCALE_TILE_ROWS.get(epilogue.layout, 1),
             "PackedScales": epilogue.layout == "ue8m0",
         }
-        exchange_class = "NoExchange" if exchange == "none" else class_name(exchange)
+        exchange_class = "NoExchange" if exchange == LOCAL else ALGORITHMS[exchange].kernel
         return entry_point(
             "_".join(["tpfuse", *filter(None, stages), DTYPES[dtype].lower()]),
             (f"exchange/{exchange}", "kernel"),

@@ -12,7 +12,6 @@ from cuda.bindings import driver as cuda
 
 from engine_plugin.memory._driver import Allocation, DeviceFacts, Driver, DriverError, Link, Sharing
 from engine_plugin.memory._links import nvml_driver_release, nvml_fabric, nvml_links
-from engine_plugin.memory._pretend import pretence
 
 _BOUNCE_BYTES = 1 << 20
 _IPC_HANDLE_BYTES = 64
@@ -33,7 +32,7 @@ class CudaDriver(Driver):
     def __init__(self, index: int) -> None:
         check(cuda.cuInit(0))
         device = self._device = check(cuda.cuDeviceGet(index))
-        self.facts = pretence().claimed(_facts(device))
+        self.facts = _facts(device)
         # Never released: torch, and the kernels that we load, use it for as long as the process lives.
         self.context = check(cuda.cuDevicePrimaryCtxRetain(device))
 
@@ -82,6 +81,11 @@ class CudaDriver(Driver):
 
     def links(self, uuids: Sequence[str]) -> list[Link]:
         return nvml_links(self.facts.uuid, uuids)
+
+    def child_environment(self) -> dict[str, str]:
+        # The variable may have changed since CUDA read it, as under Ray.
+        devices = [check(cuda.cuDeviceGet(index)) for index in range(check(cuda.cuDeviceGetCount()))]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(map(_uuid, devices))}
 
     def free_bytes(self) -> int:
         return int(self._call(cuda.cuMemGetInfo)[0])
@@ -244,6 +248,10 @@ def _multicast_properties(devices: int, size: int, sharing: Sharing) -> Any:
     return properties
 
 
+def _uuid(device: Any) -> str:
+    return f"GPU-{uuid.UUID(bytes=check(cuda.cuDeviceGetUuid(device)).bytes)}"
+
+
 def _facts(device: Any) -> DeviceFacts:
     def attribute(name: str) -> int:
         key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -255,7 +263,7 @@ def _facts(device: Any) -> DeviceFacts:
         except DriverError:  # The driver is older than the attribute.
             return False
 
-    gpu_uuid = f"GPU-{uuid.UUID(bytes=check(cuda.cuDeviceGetUuid(device)).bytes)}"
+    gpu_uuid = _uuid(device)
     return DeviceFacts(
         uuid=gpu_uuid,
         name=check(cuda.cuDeviceGetName(256, device)).partition(b"\0")[0].decode(),

@@ -63,6 +63,9 @@ class HostDriver(Driver):
     def links(self, uuids: Sequence[str]) -> list[Link]:
         return ["pcie" if pretence().pcie else "nvlink"] * len(uuids)
 
+    def child_environment(self) -> dict[str, str]:
+        return pretence().for_child()
+
     def free_bytes(self) -> int:
         with lock:
             return _CAPACITY - sum(memory.size for memory in host.memories.copy().values() if memory.is_own)

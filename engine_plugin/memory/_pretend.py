@@ -47,7 +47,6 @@ class Pretence(BaseModel):
         return self.host // self.hosts_per_domain if self.hosts_per_domain else 0
 
     def claimed(self, facts: DeviceFacts) -> DeviceFacts:
-        """The emulator lives up to these claims. A real GPU's driver still refuses what it cannot do."""
         fabric = facts.fabric
         if self.fabric:
             fabric = FabricInfo(
@@ -55,7 +54,12 @@ class Pretence(BaseModel):
             )
         elif self.ranks_per_host:
             fabric = None
-        facts = dataclasses.replace(facts, fabric=fabric, multicast=facts.multicast or self.multicast)
+        facts = dataclasses.replace(
+            facts,
+            fabric=fabric,
+            multicast=facts.multicast or self.multicast,
+            host=f"{facts.host}/{self.host}",
+        )
         return dataclasses.replace(facts, compute_mode="MPS") if self.mps else facts
 
     def for_child(self) -> dict[str, str]:

@@ -1,16 +1,13 @@
 """Where a group's ranks are, and how their GPUs are joined."""
 
-import socket
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
-from pathlib import Path
 from typing import Literal
 
 from engine_plugin.memory._bootstrap import Bootstrap, by_rank, grouped
 from engine_plugin.memory._driver import DeviceFacts, Driver, Link
-from engine_plugin.memory._pretend import pretence
 
 Kind = Literal["nvlink", "mnnvl", "pcie", "shared", "none"]
 
@@ -39,50 +36,29 @@ class Topology:
 
 
 @dataclass(frozen=True)
-class _Place:
-    machine: str
-    pretend_host: int
-    gpu: DeviceFacts
-
-    @property
-    def host(self) -> tuple[str, int]:
-        return self.machine, self.pretend_host
-
-    @property
-    def model(self) -> str:
-        return f"{self.gpu.name} (sm_{self.gpu.arch})"
-
-    @property
-    def domain(self) -> str | None:
-        return self.gpu.fabric.domain if self.gpu.fabric else None
-
-
-@dataclass(frozen=True)
 class Survey:
     """What the system claims of a group's GPUs and links. Only running a kernel proves it."""
 
-    places: Sequence[_Place]
+    gpus: Sequence[DeviceFacts]
     links: _Links
 
     def topology(self, pcie: bool = True, fabric: bool = True, multicast: bool = True) -> Topology:
         """The arguments say which paths may be used."""
-        places = self.places
+        gpus = self.gpus
 
         def usable(rank: int, peer: int) -> Link:
-            is_allowed = fabric or places[rank].host == places[peer].host
+            is_allowed = fabric or gpus[rank].host == gpus[peer].host
             link = self.links[rank, peer]
             return link if is_allowed and (pcie or link != "pcie") else "none"
 
-        found = _topology(places, {pair: usable(*pair) for pair in self.links})
+        found = _topology(gpus, {pair: usable(*pair) for pair in self.links})
         return replace(found, fabric=found.fabric and fabric, multicast=found.multicast and multicast)
 
 
 def survey(bootstrap: Bootstrap, driver: Driver) -> Survey:
     """Collective."""
-    places = bootstrap.exchange(
-        "identifying the GPUs", lambda: _Place(host_identity(), pretence().host, driver.facts)
-    )
-    return Survey(places, _links(bootstrap, driver, places))
+    gpus = bootstrap.gather(driver.facts)
+    return Survey(gpus, _links(bootstrap, driver, gpus))
 
 
 def discover(bootstrap: Bootstrap, driver: Driver) -> Topology:
@@ -90,12 +66,10 @@ def discover(bootstrap: Bootstrap, driver: Driver) -> Topology:
     return survey(bootstrap, driver).topology()
 
 
-def _topology(places: Sequence[_Place], links: _Links) -> Topology:
-    gpus = [place.gpu for place in places]
-    islands = _islands(places, links)
-    hosts = len({place.host for place in places})
-    # Ranks on pretend hosts still compete for a real GPU's SMs.
-    ranks_per_gpu = max(Counter((place.machine, place.gpu.uuid) for place in places).values())
+def _topology(gpus: Sequence[DeviceFacts], links: _Links) -> Topology:
+    islands = _islands(gpus, links)
+    hosts = len({gpu.host for gpu in gpus})
+    ranks_per_gpu = max(Counter(gpu.uuid for gpu in gpus).values())
     kind: Kind
     if len(islands) > 1:
         kind = "none"
@@ -107,7 +81,7 @@ def _topology(places: Sequence[_Place], links: _Links) -> Topology:
         kind = "pcie" if "pcie" in links.values() else "nvlink"
     return Topology(
         kind=kind,
-        reason=_why_apart(places, links) if kind == "none" else "",
+        reason=_why_apart(gpus, links) if kind == "none" else "",
         gpu_name=gpus[0].name,
         arch=min(gpu.arch for gpu in gpus),
         sms=min(gpu.sms for gpu in gpus),
@@ -115,52 +89,44 @@ def _topology(places: Sequence[_Place], links: _Links) -> Topology:
         ranks_per_gpu=ranks_per_gpu,
         islands=islands,
         hosts=hosts,
-        fabric=_in_one_domain(places),
+        fabric=_in_one_domain(gpus),
         multicast=ranks_per_gpu == 1 and all(gpu.multicast for gpu in gpus),
     )
 
 
-def host_identity() -> str:
-    """The kernel's boot id. Containers on one host share it, whatever their hostnames are."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except (FileNotFoundError, PermissionError):
-        return socket.gethostname()
+def _in_one_domain(gpus: Sequence[DeviceFacts]) -> bool:
+    return gpus[0].domain is not None and all(gpu.domain == gpus[0].domain for gpu in gpus)
 
 
-def _in_one_domain(places: Sequence[_Place]) -> bool:
-    return places[0].domain is not None and all(place.domain == places[0].domain for place in places)
-
-
-def _links(bootstrap: Bootstrap, driver: Driver, places: Sequence[_Place]) -> _Links:
-    own = places[bootstrap.rank]
-    neighbours = sorted({place.gpu.uuid for place in places if place.host == own.host} - {own.gpu.uuid})
+def _links(bootstrap: Bootstrap, driver: Driver, gpus: Sequence[DeviceFacts]) -> _Links:
+    own = gpus[bootstrap.rank]
+    neighbours = sorted({gpu.uuid for gpu in gpus if gpu.host == own.host} - {own.uuid})
     reported = bootstrap.exchange(
         "finding the links between GPUs", lambda: dict(zip(neighbours, driver.links(neighbours), strict=True))
     )
 
     def link(rank: int, peer: int) -> Link:
-        here, there = places[rank], places[peer]
+        here, there = gpus[rank], gpus[peer]
         if here.host != there.host:
             return "nvlink" if _in_one_domain([here, there]) else "none"
-        if here.gpu.uuid == there.gpu.uuid:
+        if here.uuid == there.uuid:
             return "nvlink"
-        found = reported[rank][there.gpu.uuid]
+        found = reported[rank][there.uuid]
         # "pcie" is also the guess for a GPU that a container hides, and the domain knows better.
         return "nvlink" if found == "pcie" and _in_one_domain([here, there]) else found
 
-    return {pair: link(*pair) for pair in permutations(range(len(places)), 2)}
+    return {pair: link(*pair) for pair in permutations(range(len(gpus)), 2)}
 
 
-def _islands(places: Sequence[_Place], links: _Links) -> tuple[tuple[int, ...], ...]:
+def _islands(gpus: Sequence[DeviceFacts], links: _Links) -> tuple[tuple[int, ...], ...]:
     """Peer access need not be transitive, so a rank joins the first island where it reaches everyone."""
 
     def joined(rank: int, peer: int) -> bool:
         reach = "none" not in (links[rank, peer], links[peer, rank])
-        return reach and places[rank].model == places[peer].model
+        return reach and gpus[rank].model == gpus[peer].model
 
     islands: list[list[int]] = []
-    for rank in range(len(places)):
+    for rank in range(len(gpus)):
         for island in islands:
             if all(joined(rank, peer) for peer in island):
                 island.append(rank)
@@ -170,18 +136,16 @@ def _islands(places: Sequence[_Place], links: _Links) -> tuple[tuple[int, ...], 
     return tuple(map(tuple, islands))
 
 
-def _why_apart(places: Sequence[_Place], links: _Links) -> str:
-    by_host = grouped(place.host for place in places)
-    if len(by_host) > 1 and not _in_one_domain(places):
+def _why_apart(gpus: Sequence[DeviceFacts], links: _Links) -> str:
+    by_host = grouped(gpu.host for gpu in gpus)
+    if len(by_host) > 1 and not _in_one_domain(gpus):
         reason = f"the ranks are on {len(by_host)} hosts ({'; '.join(by_host.values())})"
-        if any(place.domain for place in places):
-            domains = by_rank(place.domain or "none" for place in places)
+        if any(gpu.domain for gpu in gpus):
+            domains = by_rank(gpu.domain or "none" for gpu in gpus)
             reason += f", and their NVLink domains differ: {domains}"
         return reason
-    models = [place.model for place in places]
+    models = [gpu.model for gpu in gpus]
     if len(set(models)) > 1:
         return f"the GPU models differ: {by_rank(models)}"
     rank, peer = next(pair for pair, link in links.items() if link == "none")
-    return (
-        f"no peer access from rank {rank} ({places[rank].gpu.uuid}) to rank {peer} ({places[peer].gpu.uuid})"
-    )
+    return f"no peer access from rank {rank} ({gpus[rank].uuid}) to rank {peer} ({gpus[peer].uuid})"

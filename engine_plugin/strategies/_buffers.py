@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from engine_plugin._formats import BLOCK_SCALED
-from engine_plugin._tensors import extent, plain_key, unwrapped
+from engine_plugin._tensors import extent, plain_key, require, unwrapped
 from engine_plugin._torch import is_known, is_zero_tensor
 from engine_plugin.kernels._kernel import PACK_BYTES
-from engine_plugin.strategies._operation import OUTPUTS, Inputs, Operation, require
+from engine_plugin.strategies._operation import OUTPUTS, Inputs, Operation
 
 Outputs = list[Tensor | None]  # by place in OUTPUTS
 
@@ -96,12 +96,6 @@ def _destination(name: str, tensor: Tensor) -> Tensor:
     if is_zero_tensor(tensor):
         raise TypeError(f"{name} must be a tensor with memory of its own, not a ZeroTensor")
     return tensor
-
-
-def packed(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and tensor.data_ptr() % PACK_BYTES == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def writable(operation: Operation, inputs: Inputs, given: Outputs) -> Outputs:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from engine_plugin.kernels import _abi
+from engine_plugin.kernels._header import Header
 from engine_plugin.kernels._kernel import LaunchConfig
 
 # Up to this many threads per SM, each can have the registers to hold a pack from all ranks and all experts.
@@ -24,7 +25,7 @@ class Cut(NamedTuple):
     launch_config: LaunchConfig
     grid: int
     chunk: _abi.Chunk
-    header: _abi.Header
+    header: Header
     counted_bytes: int
 
 
@@ -49,7 +50,7 @@ def cut(
     packs: int,
     row_packs: int,
     rows_that_fit: Callable[[int], int],
-    header: _abi.Header,
+    header: Header,
     counted_bytes: int,
 ) -> Iterator[Cut]:
     """Even an empty message has one chunk, so that the ranks compare their headers.
@@ -69,6 +70,6 @@ def cut(
             config,
             min(end - first, blocks // config.blocks_per_row) * config.blocks_per_row,
             _abi.Chunk(packs, first, end - first, rows),
-            header._replace(digest=_abi.Header.digest_of(header.digest, config, first, end)),
+            header._replace(digest=Header.digest_of(header.digest, config, first, end)),
             0 if number else counted_bytes,
         )

@@ -7,13 +7,11 @@ does the local steps in torch, around an unfused kernel that sends what the fuse
 """
 
 import logging
-from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor
 
 from engine_plugin._codecs import row_width
@@ -22,19 +20,22 @@ from engine_plugin._tensors import plain_key
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels._spec import EpilogueSpec, Signature
 from engine_plugin.strategies import _buffers
-from engine_plugin.strategies._backend import Backend
-from engine_plugin.strategies._buffers import Outputs
-from engine_plugin.strategies._exchanges import (
+from engine_plugin.strategies._algorithms import (
+    ALGORITHMS,
     BACKEND,
     COMPRESSED,
-    EXCHANGES,
     HIERARCHICAL,
     LOCAL,
     STRATEGIES,
 )
+from engine_plugin.strategies._backend import Backend
+from engine_plugin.strategies._buffers import Outputs
+from engine_plugin.strategies._context import PLAN_PREFERS_BACKEND, Context
+from engine_plugin.strategies._graphs import Registry
+from engine_plugin.strategies._hierarchy import Hierarchy
 from engine_plugin.strategies._in_torch import InTorch
-from engine_plugin.strategies._kernel_call import KernelCall, PaddedRowsCall, Registry
-from engine_plugin.strategies._launcher import Launcher
+from engine_plugin.strategies._kernel_call import KernelCall, PaddedRowsCall
+from engine_plugin.strategies._launches import Launches
 from engine_plugin.strategies._operation import (
     Inputs,
     Operation,
@@ -44,7 +45,6 @@ from engine_plugin.strategies._operation import (
     as_plain,
     examine,
 )
-from engine_plugin.strategies._plan import Plan, kind_of
 
 _log = logging.getLogger("tpfuse")
 
@@ -54,10 +54,6 @@ _UNSEEN = "first seen under capture"
 _REMEMBERED_OPERATIONS = 4096
 # The other modes are "eager", and "symmetric": eager, with an input that the peers can read in place.
 _CAPTURED = ("graph", "registered")
-
-
-class Summer(Protocol):
-    def all_reduce(self, x: Tensor) -> Tensor: ...
 
 
 class _Route(NamedTuple):
@@ -71,33 +67,22 @@ class _Route(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, device: torch.device, backend: Backend, deterministic: bool) -> None:
-        self.device, self.backend, self.deterministic = device, backend, deterministic
-        self.launcher: Launcher | None = None
-        self.admitted: tuple[str, ...] = ()  # strategies, besides the backend
-        self.hierarchy: Summer | None = None
-        self.registry: Registry | None = None  # set while graph inputs are being registered
+    """`between_islands` is given if the context's launcher reaches only this rank's island."""
+
+    def __init__(self, context: Context, between_islands: Backend | None = None) -> None:
+        self.context, self.device, launcher = context, context.device, context.launcher
+        self.launches = None if launcher is None else Launches(launcher, context.config.compression)
+        self.hierarchy = (
+            Hierarchy(launcher, between_islands, self.device) if launcher and between_islands else None
+        )
+        self.algorithms = tuple(name for name in context.admitted if name in ALGORITHMS)
         self.symmetric: Registry | None = None  # set once there is symmetric memory
-        self.compression_min_bytes = 0
-        # A backend that cannot be captured is gloo, which goes through the host: it is only a last resort.
-        self.backend_competes = backend.capturable and not deterministic
-        self.methods: dict[str, int] = defaultdict(int)
-        self.fallbacks: Counter[str] = Counter()
-        self.backend_traffic: Counter[str] = Counter(calls=0, bytes=0)
-        self.was_captured = False  # noted only where there is no launcher, whose runtime notes it
-        self._in_torch = InTorch(device)
-        self._plan: Plan | None = None
+        self.methods, self.fallbacks = context.methods, context.fallbacks
+        self._enter_stream = context.enter_stream if launcher is None else launcher.runtime.enter_stream
+        self._in_torch = InTorch(self.device)
         self._loaded: set[Signature] = set()
         self._seen_headers: set[object] = set()
         self._operations: dict[object, Operation] = {}
-
-    @property
-    def exchanges(self) -> tuple[str, ...]:
-        return tuple(name for name in self.admitted if name in EXCHANGES)
-
-    def adopt(self, admitted: tuple[str, ...], plan: Plan | None) -> None:
-        self.admitted, self._plan = admitted, plan
-        self._operations.clear()
 
     def load(self, *signatures: Signature) -> None:
         """Load all that any later call of these signatures may need, under capture too.
@@ -108,10 +93,10 @@ class Dispatcher:
         self._seen_headers.update(map(_header_facts, signatures))
 
     def _load(self, *signatures: Signature) -> None:
-        if self.launcher is not None:
-            kernels = [(signature, exchange) for signature in signatures for exchange in self.exchanges]
+        if self.launches is not None:
+            kernels = [(signature, exchange) for signature in signatures for exchange in self.algorithms]
             local = [part for signature in signatures for part in _around_backend(signature) if part]
-            self.launcher.load(kernels + [(part, LOCAL) for part in local])
+            self.launches.load(kernels + [(part, LOCAL) for part in local])
             self._loaded.update(signatures)
 
     def run(
@@ -141,10 +126,12 @@ class Dispatcher:
         )
 
         mode, registry, buffers = "eager", None, given
-        if self.enter_stream() if self.launcher is None else self.launcher.channel.runtime.enter_stream():
-            registry = self.registry if operation.signature.prologue.kind == "tensor" else None
+        if self._enter_stream():
+            registry = (
+                self.context.graphs.open_registry if operation.signature.prologue.kind == "tensor" else None
+            )
             mode = "graph" if registry is None else "registered"
-        if self.symmetric is not None and self._is_symmetric(operation, inputs[0]):
+        if self.symmetric is not None and _is_symmetric(self.symmetric, operation, inputs[0]):
             mode, registry = "symmetric" if mode == "eager" else "registered", self.symmetric
             # Whether a rank sums in place is its own affair, and must not decide how the peers read.
             buffers = given and [None if b is None or _buffers.overlap(b, inputs[0]) else b for b in given]
@@ -162,40 +149,15 @@ class Dispatcher:
             self.fallbacks[route.reason] += 1
         return results if out is None or given is None else _buffers.deliver(results, given, out)
 
-    def enter_stream(self) -> bool:
-        """Order this call after the earlier ones. Is torch's current stream capturing?"""
-        if self.launcher is not None:
-            return self.launcher.channel.runtime.enter_stream()
-        is_capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        self.was_captured |= is_capturing
-        return is_capturing
-
-    def require_backend(self, is_capturing: bool) -> None:
-        if is_capturing and not self.backend.capturable:
-            raise Unsupported(
-                "this call needs the backend, and the process group's cannot be captured in a graph"
-            )
-
-    def prefers_backend(self, nbytes: int) -> bool:
-        plan = self._plan
-        return self.backend_competes and (
-            plan is None or plan.preferences("plain", "graph", nbytes)[0] == BACKEND
-        )
-
-    def _is_symmetric(self, operation: Operation, x: Tensor) -> bool:
-        assert self.symmetric is not None
-        is_tensor = operation.signature.prologue.kind == "tensor"
-        return is_tensor and self.symmetric.claim(x.data_ptr(), x.nbytes, True) is not None
-
     def _route(self, operation: Operation, mode: str, forced: str | None) -> _Route:
         signature, obstacle = operation.signature, operation.obstacle
         if forced is not None and forced not in STRATEGIES:
             raise Unsupported(f"strategy {forced!r} is unknown; the strategies are {', '.join(STRATEGIES)}")
-        if forced not in (None, BACKEND) and (obstacle or forced not in self.admitted):
+        if forced not in (None, BACKEND) and (obstacle or forced not in self.context.admitted):
             raise Unsupported(
                 f"strategy {forced} cannot serve this call: {obstacle or 'it was not admitted on this group'}"
             )
-        if signature.hidden and (obstacle or self.launcher is None):
+        if signature.hidden and (obstacle or self.launches is None):
             return _Route(_GENERAL, obstacle or "no kernels", in_torch=True)
         # The plain kernels are loaded at set-up, wherever an exchange can run.
         if signature.hidden and mode in _CAPTURED:
@@ -216,31 +178,35 @@ class Dispatcher:
     def _choose(self, operation: Operation, mode: str, forced: str | None, unfused: bool) -> _Route:
         if forced == COMPRESSED and not self._compresses(operation):
             return self._choose(operation, mode, None, unfused)._replace(reason="coding would save no bytes")
-        if forced or operation.obstacle or self._plan is None:
+        if forced or operation.obstacle or self.context.plan is None:
             route = self._build(operation, mode, forced or BACKEND, unfused)
             return route._replace(reason="" if forced else operation.obstacle or "no peer memory")
-        usable = {*self.admitted, *[BACKEND] * self.backend_competes}
-        if operation.nbytes < self.compression_min_bytes or not self._compresses(operation):
+        usable = {*self.context.admitted, *[BACKEND] * self.context.backend_competes}
+        if operation.nbytes < self.context.config.compression_min_bytes or not self._compresses(operation):
             usable.discard(COMPRESSED)
         kind, line = kind_of(operation.signature), "registered" if mode == "symmetric" else mode
-        for name in [COMPRESSED, *self._plan.preferences(kind, line, operation.nbytes), *self.admitted]:
+        for name in [
+            COMPRESSED,
+            *self.context.plan.preferences(kind, line, operation.nbytes),
+            *self.context.admitted,
+        ]:
             with suppress(Unsupported):
                 if name in usable:
                     route = self._build(operation, mode, name, unfused)
-                    return route._replace(reason="the plan prefers the backend" * (name == BACKEND))
+                    return route._replace(reason=PLAN_PREFERS_BACKEND * (name == BACKEND))
         return self._build(operation, mode, BACKEND, unfused)._replace(
             reason="a row does not fit the workspace"
         )
 
     def _compresses(self, operation: Operation) -> bool:
         dtype, width = operation.signature.dtype, row_width(operation.shape)
-        return self.launcher is not None and self.launcher.compresses(dtype, width)
+        return self.launches is not None and self.launches.compresses(dtype, width)
 
     def _build(self, operation: Operation, mode: str, strategy: str, unfused: bool) -> _Route:
-        if strategy in EXCHANGES:
-            claims = mode in ("registered", "symmetric") and EXCHANGES[strategy].pulls
+        if strategy in ALGORITHMS:
+            claims = mode in ("registered", "symmetric") and ALGORITHMS[strategy].reads_in_place
             return _Route(strategy, kernel=self._kernel_call(operation, strategy, unfused), claims=claims)
-        self.require_backend(mode in _CAPTURED)
+        self.context.require_backend(mode in _CAPTURED)
         if unfused:
             return _Route(strategy)
         prologue, epilogue = _around_backend(operation.signature)
@@ -253,11 +219,11 @@ class Dispatcher:
         )
 
     def _kernel_call(self, operation: Operation, exchange: str, unfused: bool = False) -> KernelCall:
-        assert self.launcher is not None
-        launches = self.launcher.launches(operation.signature, exchange, operation.shape, unfused)
+        kernels = cast(Launches, self.launches)  # without them, no route has a kernel
+        launches = kernels.of(operation.signature, exchange, operation.shape, unfused)
         if unfused:
             operation = replace(operation, layouts=_only_the_sum(operation), places=[0])
-        if padding := self.launcher.row_padding(operation.signature, exchange, operation.shape):
+        if padding := kernels.row_padding(operation.signature, exchange, operation.shape):
             return PaddedRowsCall(operation, launches, self.device, padding)
         return KernelCall(operation, launches, self.device)
 
@@ -283,13 +249,17 @@ class Dispatcher:
             total = cast(Tensor, self.run(ALL_REDUCE, Inputs(partial), Scalars(), None, forced)[0])
             self.methods[ALL_REDUCE.method] -= 1
         elif route.strategy == HIERARCHICAL:
-            total = cast(Summer, self.hierarchy).all_reduce(partial)
+            total = cast(Hierarchy, self.hierarchy).all_reduce(partial)
         else:
-            self.backend_traffic.update(calls=1, bytes=operation.nbytes)
+            self.context.backend_traffic.update(calls=1, bytes=operation.nbytes)
             if fused := self._backends_own_norm(operation.signature.epilogue, partial, inputs, scalars):
                 return [None, fused[1], fused[0], None, None]
-            is_exact = self.deterministic and partial.is_floating_point()
-            total = self.backend.exact_all_reduce(partial) if is_exact else self.backend.all_reduce(partial)
+            is_exact = self.context.config.deterministic and partial.is_floating_point()
+            total = (
+                self.context.backend.exact_all_reduce(partial)
+                if is_exact
+                else self.context.backend.all_reduce(partial)
+            )
 
         if route.in_torch:
             return self._in_torch.epilogue(operation, total, inputs, scalars)
@@ -301,16 +271,26 @@ class Dispatcher:
         self, epilogue: EpilogueSpec, partial: Tensor, inputs: Inputs, scalars: Scalars
     ) -> tuple[Tensor, Tensor] | None:
         usual = EpilogueSpec(frozenset({"residual", "norm"}), residual=True, weight=partial.dtype)
-        if epilogue != usual or scalars.weight_bias or self.deterministic:
+        if epilogue != usual or scalars.weight_bias or self.context.config.deterministic:
             return None
         assert inputs.residual is not None and inputs.weight is not None
-        return self.backend.all_reduce_norm(partial, inputs.residual, inputs.weight, scalars.eps)
+        return self.context.backend.all_reduce_norm(partial, inputs.residual, inputs.weight, scalars.eps)
 
     def take_bad_token(self, synchronize: bool) -> int | None:
         """A token whose MoE index was out of range, if there was one since the last look."""
         if synchronize and (token := self._in_torch.take_bad_token()) is not None:
             return token
-        return None if self.launcher is None else self.launcher.channel.take_bad_token()
+        return None if self.launches is None else self.launches.launcher.take_bad_token()
+
+
+def kind_of(signature: Signature) -> str:
+    """What a plan calls it."""
+    return "moe" if signature.prologue.kind != "tensor" else "fused" if signature.hidden else "plain"
+
+
+def _is_symmetric(symmetric: Registry, operation: Operation, x: Tensor) -> bool:
+    is_tensor = operation.signature.prologue.kind == "tensor"
+    return is_tensor and symmetric.claim(x.data_ptr(), x.nbytes, True) is not None
 
 
 def _header_facts(signature: Signature) -> object:

@@ -7,8 +7,9 @@ import torch
 from engine_plugin.kernels._spec import PrologueSpec
 from engine_plugin.strategies._dispatcher import ALL_REDUCE, Dispatcher
 from engine_plugin.strategies._operation import Inputs, Request
-from engine_plugin.strategies._selftest import HIDDEN, NORM, NORM_SIGNATURE
+from engine_plugin.strategies._selftest import NORM, NORM_SIGNATURE
 
+HIDDEN = 4096
 # Models that need more ranks than this tend to have wide rows, and a pull is faster on those, byte for byte.
 _MOST_RANKS_OF_NARROW_MODELS = 4
 _WIDE_HIDDEN = 2 * HIDDEN
@@ -20,13 +21,15 @@ _MOE_SIGNATURE = NORM_SIGNATURE._replace(
 
 
 class Examples:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        launcher = dispatcher.launcher
-        assert launcher is not None
+    def __init__(self, dispatcher: Dispatcher, world: int) -> None:
         self._dispatcher, self._generator = dispatcher, torch.Generator(dispatcher.device)
         self._widths = [HIDDEN]
         wide = NORM_SIGNATURE._replace(hidden=_WIDE_HIDDEN)
-        if launcher.world > _MOST_RANKS_OF_NARROW_MODELS and launcher.fits(wide, dispatcher.exchanges):
+        if (
+            world > _MOST_RANKS_OF_NARROW_MODELS
+            and dispatcher.launches
+            and dispatcher.launches.fits(wide, dispatcher.algorithms)
+        ):
             self._widths.append(_WIDE_HIDDEN)
 
     def load(self) -> None:

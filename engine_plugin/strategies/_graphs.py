@@ -4,10 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Protocol
 
 from engine_plugin.memory._registration import GraphRegistry, Registration
 from engine_plugin.memory._symmetric import free_unused
-from engine_plugin.strategies._dispatcher import Dispatcher
+
+
+class Registry(Protocol):
+    def claim(self, address: int, size: int, allowed: bool, /) -> tuple[int, int] | None:
+        """A number for the ranks to compare, and the address of a table row that locates their inputs."""
 
 
 class CapturedGraphs:
@@ -22,9 +27,12 @@ class CapturedGraphs:
 
 
 class Graphs:
-    def __init__(self, dispatcher: Dispatcher, registry: GraphRegistry | None) -> None:
+    def __init__(
+        self, registry: GraphRegistry | None = None, synchronize: Callable[[], None] = lambda: None
+    ) -> None:
         """With no registry, every graph stages its inputs."""
-        self._dispatcher, self.registry = dispatcher, registry
+        self.registry, self._synchronize = registry, synchronize
+        self.open_registry: Registry | None = None  # set while graph inputs are being registered
         self.counts: Counter[str] = Counter(registered=0, staged=0)
         self._open: CapturedGraphs | None = None
         self._live: list[Registration] = []
@@ -36,14 +44,14 @@ class Graphs:
             return
         self.registry.begin()
         captured = self._open = CapturedGraphs()
-        self._dispatcher.registry = self.registry
+        self.open_registry = self.registry
         try:
             yield captured
         except BaseException:
             self.registry.abandon()
             raise
         finally:
-            self._open = self._dispatcher.registry = None
+            self._open = self.open_registry = None
         # A row must not change under a replay that is still running.
         self._synchronize()
         free_unused()
@@ -67,7 +75,3 @@ class Graphs:
             self._synchronize()
             self._live.remove(registration)
             self.registry.release(registration)
-
-    def _synchronize(self) -> None:
-        assert self._dispatcher.launcher is not None
-        self._dispatcher.launcher.channel.runtime.synchronize()

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from engine_plugin._tensors import packed
 from engine_plugin.kernels._kernel import PACK_BYTES
-from engine_plugin.strategies import _buffers
+from engine_plugin.kernels._launcher import Launcher
 from engine_plugin.strategies._backend import Backend
-from engine_plugin.strategies._launcher import Launcher
 from engine_plugin.strategies._shard_kernel import GATHER, SCATTER, ShardKernel
 
+_SHARD_BYTES = 4 << 20  # larger messages go in chunks
 _REMEMBERED_SIZES = 1024
 
 
@@ -26,23 +27,19 @@ class Hierarchy:
         between: Joins the ranks that have the same place in their islands.
     """
 
-    def __init__(self, launcher: Launcher, between: Backend, device: torch.device, shard_bytes: int) -> None:
+    def __init__(self, launcher: Launcher, between: Backend, device: torch.device) -> None:
         self.launcher, self.between = launcher, between
         with torch.inference_mode(False):
-            self._buffer = torch.zeros(PACK_BYTES + shard_bytes, dtype=torch.uint8, device=device)
-        self._chunk_bytes = shard_bytes * launcher.world
+            self._buffer = torch.zeros(PACK_BYTES + _SHARD_BYTES, dtype=torch.uint8, device=device)
+        self._chunk_bytes = _SHARD_BYTES * launcher.world
         self._kernels = lru_cache(_REMEMBERED_SIZES)(self._make_kernels)
-        launcher.channel.set_alarm(self._buffer.data_ptr())
-
-    def clear_alarm(self) -> None:
-        self._buffer[:PACK_BYTES] = 0
-        self.launcher.channel.runtime.synchronize()
+        launcher.set_alarm(self._buffer[:PACK_BYTES])
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """`x` is contiguous, and of a dtype that the kernels take."""
-        self.launcher.channel.runtime.enter_stream()
+        self.launcher.runtime.enter_stream()
         ragged = -x.nbytes % (PACK_BYTES * self.launcher.world) // x.itemsize
-        whole = _buffers.packed(pad(x.view(-1), (0, ragged)) if ragged else x)
+        whole = packed(pad(x.view(-1), (0, ragged)) if ragged else x)
         total = torch.empty_like(whole)
         alarm = self._buffer.data_ptr()
         for start in range(0, max(whole.nbytes, 1), self._chunk_bytes):

@@ -4,18 +4,21 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine_plugin._formats import Layout
+from engine_plugin._tensors import packed
 from engine_plugin._torch import allocator
-from engine_plugin.kernels._abi import ROW_NUMBERS, AllReduceArgs
-from engine_plugin.kernels._channel import Launch
+from engine_plugin.kernels._abi import AllReduceArgs
+from engine_plugin.kernels._header import ROW_NUMBERS
 from engine_plugin.kernels._kernel import PACK_BYTES
+from engine_plugin.kernels._launcher import Launch
 from engine_plugin.strategies import _buffers
 from engine_plugin.strategies._buffers import Outputs
+from engine_plugin.strategies._graphs import Registry
 from engine_plugin.strategies._operation import Inputs, Operation
 
 _FIRST_OUTPUT = len(Inputs._fields)
@@ -24,11 +27,6 @@ _ADDRESS_BYTES = AllReduceArgs.registered.offset
 _SCALARS_OFFSET, _pack_scalars = AllReduceArgs.routed_scale.offset, struct.Struct("3f").pack_into
 _CALL_BYTES = AllReduceArgs.chunk.offset  # all that a call's chunks have in common
 _NOWHERE = torch.device("meta")
-
-
-class Registry(Protocol):
-    def claim(self, address: int, size: int, allowed: bool, /) -> tuple[int, int] | None:
-        """A number for the ranks to compare, and the address of a table row that locates their inputs."""
 
 
 class KernelCall:
@@ -64,9 +62,7 @@ class KernelCall:
         for place in self._places:
             address = addresses[place] = inputs[place].data_ptr()
             if address % PACK_BYTES:
-                return self.run(
-                    [None if t is None else _buffers.packed(t) for t in inputs], scalars, given, registry
-                )
+                return self.run([None if t is None else packed(t) for t in inputs], scalars, given, registry)
 
         results: Outputs = (
             [None, None, None, None, None]

@@ -9,6 +9,7 @@ import math
 
 from engine_plugin.kernels._kernel import WARP, LaunchConfig
 from engine_plugin.kernels._spec import EpilogueSpec, Signature
+from engine_plugin.strategies._algorithms import ALGORITHMS, LOCAL
 from engine_plugin.strategies._chunks import (
     MOST_CONTROL_WARPS,
     PLAIN_PUSH_CLASSES,
@@ -16,7 +17,6 @@ from engine_plugin.strategies._chunks import (
     SizeClass,
     launch_config,
 )
-from engine_plugin.strategies._exchanges import EXCHANGES, LOCAL
 
 _LARGEST_CLUSTER = 8
 # With this many threads per SM, the registers hold this many experts' packs and no more.
@@ -27,7 +27,7 @@ _MOST_PACKS = 8
 
 def size_classes(signature: Signature, exchange: str, has_clusters: bool) -> list[SizeClass]:
     exchanges = exchange != LOCAL
-    has_barrier = exchanges and EXCHANGES[exchange].has_barrier
+    has_barrier = exchanges and ALGORITHMS[exchange].has_barrier
     if not signature.hidden:
         return (
             [SizeClass(launch_config(512, 4, loops=True), math.inf)] if has_barrier else [*PLAIN_PUSH_CLASSES]

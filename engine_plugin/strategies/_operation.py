@@ -1,6 +1,6 @@
 """Checking a call's arguments, once for each combination of shapes, and what follows from them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from engine_plugin._formats import Layout, quantized_layouts
-from engine_plugin._tensors import in_memory, require_dense
+from engine_plugin._tensors import in_memory, require
 from engine_plugin._torch import is_known
 from engine_plugin.kernels._kernel import DTYPES, PACK_BYTES
 from engine_plugin.kernels._spec import EpilogueSpec, PrologueSpec, Signature
@@ -120,31 +120,6 @@ def as_floats(scalars: Sequence[Any]) -> Scalars:
         if not isinstance(value, Real):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return Scalars._make(map(float, scalars))
-
-
-def require(
-    name: str,
-    tensor: object,
-    device: torch.device,
-    dtypes: Collection[torch.dtype] | None,
-    shape: Sequence[int | str] | None = None,
-) -> Tensor:
-    """In `shape`, a word stands for any size."""
-    tensor = require_dense(name, tensor)
-    if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but the communicator's device is {device}")
-    if dtypes is not None and tensor.dtype not in dtypes:
-        allowed = " or ".join(map(str, dict.fromkeys(dtypes)))
-        raise TypeError(f"{name} must have dtype {allowed}, not {tensor.dtype}")
-    if shape is not None and (
-        tensor.dim() != len(shape)
-        or any(
-            not isinstance(wanted, str) and is_known(wanted != size)
-            for wanted, size in zip(shape, tensor.shape, strict=True)
-        )
-    ):
-        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(tensor.shape)}")
-    return tensor
 
 
 def _examine_moe(kind: str, inputs: Inputs, device: torch.device) -> tuple[PrologueSpec, torch.Size]:

@@ -13,9 +13,8 @@ import yaml
 from engine_plugin._cache import key_of
 from engine_plugin._files import Options, read_yaml, shipped, validated
 from engine_plugin._values import byte_size, number, shown, word
-from engine_plugin.kernels._spec import Signature
 from engine_plugin.memory._topology import Kind, Topology
-from engine_plugin.strategies._exchanges import STRATEGIES
+from engine_plugin.strategies._algorithms import STRATEGIES
 
 FORMAT = 1
 KINDS = ("plain", "fused", "moe")
@@ -38,10 +37,6 @@ _PREAMBLE = """\
 def place_of(topology: Topology) -> str:
     """What a plan file calls this topology."""
     return "islands" if len(topology.islands) > 1 and max(map(len, topology.islands)) > 1 else topology.kind
-
-
-def kind_of(signature: Signature) -> str:
-    return "moe" if signature.prologue.kind != "tensor" else "fused" if signature.hidden else "plain"
 
 
 def _parse_rules(table: Any) -> Rules:

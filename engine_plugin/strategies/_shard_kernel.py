@@ -8,10 +8,11 @@ import torch
 
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels import _abi
+from engine_plugin.kernels._header import Header
 from engine_plugin.kernels._kernel import DTYPES, Kernel, LaunchConfig, class_name, entry_point
+from engine_plugin.kernels._launcher import Launcher
+from engine_plugin.strategies._algorithms import ALGORITHMS, SHARD_STRATEGY
 from engine_plugin.strategies._chunks import PLAIN_PUSH_CLASSES, SizeClass, cut, launch_config
-from engine_plugin.strategies._exchanges import EXCHANGES, SHARD_STRATEGY
-from engine_plugin.strategies._launcher import Launcher
 
 GATHER, SCATTER = "all_gather", "reduce_scatter"
 
@@ -74,10 +75,11 @@ class ShardKernel:
     ) -> None:
         """The ranks compare `shape` and `dim`."""
         exchange, moved = _exchange_for(method, dtype)
-        header = _abi.Header.of(method, SHARD_STRATEGY, dtype, math.prod(shape), (dtype, tuple(shape), dim))
+        slot = launcher.strategies.index(SHARD_STRATEGY)
+        header = Header.of(method, slot, dtype, math.prod(shape), (dtype, tuple(shape), dim))
 
         def rows_that_fit(row_packs: int) -> int:
-            if rows := EXCHANGES[SHARD_STRATEGY].rows_that_fit(
+            if rows := ALGORITHMS[SHARD_STRATEGY].rows_that_fit(
                 launcher.buffer_packs, row_packs, launcher.world
             ):
                 return rows
@@ -87,7 +89,7 @@ class ShardKernel:
             _SIZE_CLASSES[exchange], launcher.sms, runs * run_packs, 0, rows_that_fit, header, counted_bytes
         )
         self._launches = [
-            launcher.channel.prepare(
+            launcher.prepare(
                 ShardSpec(exchange, moved, launcher.world, each.launch_config),
                 each.grid,
                 _abi.ShardArgs(run_packs=max(run_packs, 1), chunk=each.chunk),  # the kernel divides by it

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from engine_plugin._formats import round_up
-from engine_plugin._tensors import in_memory, plain_key
+from engine_plugin._tensors import in_memory, packed, plain_key, require
 from engine_plugin._torch import is_known
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels._kernel import DTYPES, PACK_BYTES
-from engine_plugin.strategies import _buffers
-from engine_plugin.strategies._dispatcher import Dispatcher
-from engine_plugin.strategies._exchanges import BACKEND, SHARD_STRATEGY
-from engine_plugin.strategies._operation import require
+from engine_plugin.kernels._launcher import Launcher
+from engine_plugin.strategies._algorithms import BACKEND, SHARD_STRATEGY
+from engine_plugin.strategies._context import PLAN_PREFERS_BACKEND, Context
 from engine_plugin.strategies._shard_kernel import GATHER, SCATTER, ShardKernel
 
 _LARGEST_SHARD_PACKS = 1 << 31
@@ -49,33 +48,29 @@ class _Route(NamedTuple):
 
 
 class Shards:
-    def __init__(self, dispatcher: Dispatcher, world: int) -> None:
-        self._dispatcher, self._world = dispatcher, world
-        self.is_admitted = False
-        self._routes: dict[object, _Route] = {}
+    """`link` is None if the kernels are not admitted."""
 
-    def admit(self, is_admitted: bool) -> None:
-        """Call it again when the plan or the workspace has changed."""
-        self.is_admitted = is_admitted
-        self._routes.clear()
+    def __init__(self, context: Context, link: Launcher | None, world: int) -> None:
+        self._context, self._link, self._world = context, link, world
+        self._routes: dict[object, _Route] = {}
 
     def run(self, method: str, x: Tensor, dim: int, strategy: str | None) -> Tensor:
         key = plain_key((method, dim, strategy), (x,)) if type(dim) is int and x is not None else None
         if key is None or x.is_conj():
             x = in_memory("x", x).contiguous()
-        dispatcher, route = self._dispatcher, self._routes.get(key) or self.route(method, x, dim, strategy)
-        is_capturing = dispatcher.enter_stream()
+        context, route = self._context, self._routes.get(key) or self.route(method, x, dim, strategy)
+        is_capturing = context.enter_stream()
         if route.kernel is None:
-            dispatcher.require_backend(is_capturing)
+            context.require_backend(is_capturing)
             result = self._through_backend(method, x.detach(), dim % x.dim())
         elif route.is_ragged:
             result = self._padded(method, x.detach(), route, route.kernel)
         else:
-            x, result = _buffers.packed(x), x.new_empty(route.shape)
+            x, result = packed(x), x.new_empty(route.shape)
             route.kernel.run(x.data_ptr(), result.data_ptr())
-        dispatcher.methods[method] += 1
+        context.methods[method] += 1
         if route.reason:
-            dispatcher.fallbacks[route.reason] += 1
+            context.fallbacks[route.reason] += 1
         return result
 
     def route(self, method: str, x: Tensor, dim: int, strategy: str | None) -> _Route:
@@ -91,13 +86,13 @@ class Shards:
         return route
 
     def _new_route(self, method: str, x: Tensor, dim: int, forced: str | None) -> _Route:
-        dispatcher = self._dispatcher
-        shape = result_shape(method, x, dim, self._world, dispatcher.device)
+        context = self._context
+        shape = result_shape(method, x, dim, self._world, context.device)
         shard = x.shape if method == GATHER else shape
         route = _Route(shape, math.prod(shard[:dim]), math.prod(shard[dim:]))
         shard_bytes = math.prod(shard) * x.itemsize
         obstacle = ""
-        if not self.is_admitted:
+        if self._link is None:
             obstacle = "no peer memory"
         elif method == SCATTER and x.dtype not in DTYPES:
             obstacle = f"no kernel takes {x.dtype}"
@@ -111,16 +106,15 @@ class Shards:
             raise Unsupported(f"strategy {forced} cannot serve this call: {obstacle}")
         if forced == BACKEND:
             return route
-        if obstacle:
+        if obstacle or self._link is None:
             return route._replace(reason=obstacle)
         # Either is one half of an allreduce of the whole, which is what the plan has timed.
-        if not forced and dispatcher.prefers_backend(shard_bytes * self._world):
-            return route._replace(reason="the plan prefers the backend")
-        assert dispatcher.launcher is not None
+        if not forced and context.prefers_backend(shard_bytes * self._world):
+            return route._replace(reason=PLAN_PREFERS_BACKEND)
         is_ragged = route.run_values * x.itemsize % PACK_BYTES != 0
         runs, run_bytes = (1, shard_bytes) if is_ragged else (route.runs, route.run_values * x.itemsize)
         kernel = ShardKernel(
-            dispatcher.launcher,
+            self._link,
             method,
             x.dtype,
             runs,
@@ -132,11 +126,11 @@ class Shards:
         return route._replace(kernel=kernel, is_ragged=is_ragged)
 
     def _through_backend(self, method: str, x: Tensor, dim: int) -> Tensor:
-        dispatcher, backend = self._dispatcher, self._dispatcher.backend
-        dispatcher.backend_traffic.update(calls=1, bytes=x.nbytes)
+        context, backend = self._context, self._context.backend
+        context.backend_traffic.update(calls=1, bytes=x.nbytes)
         if method == GATHER:
             return backend.all_gather(x, dim)
-        is_exact = dispatcher.deterministic and x.is_floating_point()
+        is_exact = context.config.deterministic and x.is_floating_point()
         return backend.exact_reduce_scatter(x, dim) if is_exact else backend.reduce_scatter(x, dim)
 
     def _padded(self, method: str, x: Tensor, route: _Route, kernel: ShardKernel) -> Tensor:

@@ -8,15 +8,19 @@ import torch
 
 from engine_plugin.strategies._dispatcher import Dispatcher
 from engine_plugin.strategies._examples import Examples
-from engine_plugin.strategies._graphs import Graphs
 from engine_plugin.strategies._selftest import NORM_SCALARS
-from engine_plugin.strategies._tuner import Candidate
+from engine_plugin.strategies._tuner import Candidate, MakeStopwatch
 from engine_plugin.tuning._timer import capture, median_seconds
 
 
+def stopwatch_for(device: torch.device) -> MakeStopwatch | None:
+    """Only a GPU's times mean anything."""
+    return GpuStopwatch if device.type == "cuda" else None
+
+
 class GpuStopwatch:
-    def __init__(self, dispatcher: Dispatcher, graphs: Graphs, examples: Examples, rounds: int) -> None:
-        self._dispatcher, self._graphs, self._examples, self._rounds = dispatcher, graphs, examples, rounds
+    def __init__(self, dispatcher: Dispatcher, examples: Examples, rounds: int) -> None:
+        self._dispatcher, self._examples, self._rounds = dispatcher, examples, rounds
         # The default stream cannot be captured. Any other is kept, since it may be tied to this rank's SMs.
         current = torch.cuda.current_stream(dispatcher.device)
         self._stream = current if current.cuda_stream else torch.cuda.Stream(dispatcher.device)
@@ -47,8 +51,8 @@ class GpuStopwatch:
         pool = torch.cuda.graph_pool_handle()
         with ExitStack() as cleanup:
             for mode, surround in (
-                ("graph", self._dispatcher.backend.capture),
-                ("registered", self._graphs.capture),
+                ("graph", self._dispatcher.context.backend.capture),
+                ("registered", self._dispatcher.context.graphs.capture),
             ):
                 if not (in_mode := [candidate for candidate in candidates if candidate[0] == mode]):
                     continue

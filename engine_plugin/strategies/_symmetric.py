@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from engine_plugin.kernels import _abi
+from engine_plugin.kernels._header import ROW_NUMBERS, Header
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._symmetric import SymmetricMemory
 
@@ -37,5 +37,5 @@ class SymmetricInputs:
     def claim(self, address: int, size: int, allowed: bool, /) -> tuple[int, int] | None:
         if (found := self.memory.locate(address, size)) is None or not size:
             return None
-        number = _abi.Header.digest_of(found.allocation, found.offset) % _abi.ROW_NUMBERS
+        number = Header.digest_of(found.allocation, found.offset) % ROW_NUMBERS
         return number, self._tables[found.allocation][1].data_ptr()

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -20,12 +20,12 @@ from typing import IO, Any, NamedTuple
 
 import torch
 
-from engine_plugin._cache import Cache, key_of
+from engine_plugin._cache import key_of
 from engine_plugin.config import Config
 from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap, grouped
-from engine_plugin.memory._driver import DeviceFacts
-from engine_plugin.memory._pretend import pretence
+from engine_plugin.memory._driver import Driver
+from engine_plugin.strategies._device import Device
 from engine_plugin.strategies._paths import is_asked_for, remedy
 
 # Not multiprocessing, which refuses to start a child from a daemonic process such as a vLLM worker.
@@ -42,6 +42,7 @@ class Task(NamedTuple):
     size: int
     device: torch.device
     config: Config
+    make_candidates: Callable[..., Any]  # as `connect` takes it
 
 
 class Message(NamedTuple):
@@ -54,17 +55,24 @@ class Message(NamedTuple):
 @dataclass(frozen=True)
 class Trials:
     bootstrap: Bootstrap
-    device: torch.device
+    device: Device
     config: Config
-    facts: DeviceFacts
     kernels: object  # identifies their source and their compiler
     sms: int
-    cache: Cache
+    make_candidates: Callable[..., Any]
+    warn: Callable[[str], None]
 
     def require_passed(self, path: str, transport: str) -> None:
         """Collective. Raises `SetupError` on all ranks unless "multicast" or "fabric" may be tried here."""
-        bootstrap, facts = self.bootstrap, self.facts
-        only_the_path = {"tune": False, "plan": None, "register_graph_buffers": False, "compression": "none"}
+        try:
+            self._require_passed(path, transport)
+        except SetupError as error:
+            self.warn(f"tpfuse goes on without {path}: {error}")
+            raise
+
+    def _require_passed(self, path: str, transport: str) -> None:
+        bootstrap, facts, cache = self.bootstrap, self.device.driver.facts, self.device.cache("trials")
+        only_the_path = {"register_graph_buffers": False, "compression": "none"}
         config = self.config.model_copy(
             update=only_the_path
             | {"transport": transport, "multicast": path == "multicast", "max_sms": self.sms}
@@ -72,7 +80,7 @@ class Trials:
         machines = bootstrap.gather((facts.uuid, facts.driver_version, facts.driver_release, self.kernels))
         entry = f"{path}-{key_of(machines, config.model_dump(include=_DECISIVE))}"
         passes, modes, requests = zip(
-            *bootstrap.gather((self.cache.read(entry), facts.compute_mode, is_asked_for(path, self.config))),
+            *bootstrap.gather((cache.read(entry), facts.compute_mode, is_asked_for(path, self.config))),
             strict=True,
         )
         if all(passes):
@@ -85,13 +93,15 @@ class Trials:
                 f"no child process can try it safely; {remedy(path)}"
             )
         self._run(f"the trial of {path} in child processes", config)
-        self.cache.write(entry, b"passed")
+        cache.write(entry, b"passed")
 
     def _run(self, name: str, config: Config) -> None:
         bootstrap = self.bootstrap
         with ExitStack() as owned:
-            task = Task(bootstrap.rank, bootstrap.size, self.device, config)
-            child = bootstrap.step(name, lambda: owned.enter_context(_started(task)))
+            task = Task(
+                bootstrap.rank, bootstrap.size, self.device.torch_device, config, self.make_candidates
+            )
+            child = bootstrap.step(name, lambda: owned.enter_context(_started(task, self.device.driver)))
             messages = bootstrap.exchange(name, partial(child.receive, START_TIMEOUT_S))
             while not (last := [message.value for message in messages if message.is_last]):
                 child.send([message.value for message in messages])
@@ -125,12 +135,8 @@ class _Child:
 
 
 @contextmanager
-def _started(task: Task) -> Iterator[_Child]:
-    environment = os.environ | pretence().for_child() | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    if task.device.type == "cuda":
-        # The variable may have changed since CUDA read it, as under Ray.
-        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(f"GPU-{gpu.uuid}" for gpu in gpus)
+def _started(task: Task, driver: Driver) -> Iterator[_Child]:
+    environment = os.environ | driver.child_environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
     ours, theirs = Pipe()
     with ours, tempfile.TemporaryFile() as output:
         with theirs:

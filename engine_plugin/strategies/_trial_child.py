@@ -12,8 +12,7 @@ from torch._C._distributed_c10d import HashStore, Store
 from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.strategies._backend import Backend
-from engine_plugin.strategies._endpoint import Endpoint
-from engine_plugin.strategies._exchanges import EXCHANGES
+from engine_plugin.strategies._connect import Fallback, connect
 from engine_plugin.strategies._trial import START_TIMEOUT_S, STEP_TIMEOUT_S, Message, Task
 
 Value = TypeVar("Value")
@@ -42,13 +41,17 @@ class _NoBackend(Backend):
 
 def _refusals(bootstrap: Bootstrap, task: Task) -> str:
     try:
-        endpoint = Endpoint(bootstrap, task.device, task.config, _NoBackend(), role="trial")
+        with bootstrap.section():
+            found = connect(
+                bootstrap, task.device, task.config, _NoBackend(), task.make_candidates, is_trial=True
+            )
     except SetupError as error:
         return str(error)
-    if reason := endpoint.fallback_reason or "; ".join(endpoint.refused.values()):
-        return reason
-    has_multicast = any(EXCHANGES[name].multicasts for name in endpoint.dispatcher.admitted)
-    return "" if has_multicast == task.config.multicast else "the children's GPUs do not offer multicast"
+    if isinstance(found, Fallback):
+        return found.reason
+    if task.config.multicast and not found.paths.topology.multicast:
+        return "the children's GPUs do not offer multicast"
+    return "; ".join(why for name, why in found.refused.items() if name not in found.paths.turned_off)
 
 
 def main() -> None:

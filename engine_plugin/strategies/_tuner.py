@@ -9,9 +9,10 @@ from typing import Protocol
 import torch
 
 from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES
+from engine_plugin.strategies._algorithms import ALGORITHMS, BACKEND
+from engine_plugin.strategies._dispatcher import Dispatcher
+from engine_plugin.strategies._examples import HIDDEN, Examples
 from engine_plugin.strategies._plan import KINDS, MODES, Plan, Rules
-from engine_plugin.strategies._selftest import HIDDEN
 
 Candidate = tuple[str, str]  # a mode and a strategy
 Progress = Callable[[int, int], None]
@@ -27,11 +28,10 @@ _MARGIN = 1.02
 _PASSES = 2
 # One-shot only falls further behind as messages grow.
 _HOPELESS = 2.0
-_RIVALS = {
-    "one_shot_push": "two_shot_push",
-    "multicast_push": "two_shot_push",
-    "one_shot_pull": "two_shot_pull",
+_TWO_SHOT = {
+    row.has_barrier: row.name for row in ALGORITHMS.values() if row.hops == 2 and row.needs == "peer memory"
 }
+_RIVALS = {row.name: _TWO_SHOT[row.has_barrier] for row in ALGORITHMS.values() if row.hops == 1}
 
 
 class Stopwatch(Protocol):
@@ -39,6 +39,9 @@ class Stopwatch(Protocol):
         self, kind: str, tokens: int, candidates: Sequence[Candidate], passes: int
     ) -> list[list[float]]:
         """Collective. This rank's seconds a call: for each pass, for each candidate."""
+
+
+MakeStopwatch = Callable[[Dispatcher, Examples, int], Stopwatch]  # the last is the number of rounds
 
 
 def scratch_bytes(thorough: bool) -> int:
@@ -82,7 +85,8 @@ def tune(
         for size_number, tokens in enumerate(sizes):
             # Registration changes nothing for a push or the backend, so those are timed once.
             same_as = {
-                c: c if c[1] in EXCHANGES and EXCHANGES[c[1]].pulls else ("graph", c[1]) for c in running
+                c: c if c[1] in ALGORITHMS and ALGORITHMS[c[1]].reads_in_place else ("graph", c[1])
+                for c in running
             }
             measured = best_pass(kind, tokens, list(dict.fromkeys(same_as.values())))
             times = {candidate: measured[timed] for candidate, timed in same_as.items()}

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from engine_plugin.kernels import _abi
-from engine_plugin.kernels._channel import Channel, Launch, buffer_bytes
+from engine_plugin.kernels._header import OPERATIONS, Header
 from engine_plugin.kernels._kernel import DTYPES, PACK_BYTES, WARP, Kernel, LaunchConfig, entry_point
+from engine_plugin.kernels._launcher import Launch, Launcher
 from engine_plugin.ulysses._layout import Layout
 from engine_plugin.ulysses._route import Route
 from engine_plugin.ulysses._streams import Work
@@ -62,12 +63,11 @@ class _Row(NamedTuple):
 class PushKernel:
     """Only facts that all ranks share go into a launch's grid, chunks and header."""
 
-    def __init__(self, channel: Channel, world: int, sms: int, workspace_bytes: int) -> None:
-        self._channel, self._world = channel, world
-        self._blocks = min(sms, _abi.MAX_BLOCKS)
-        self._buffer_bytes = buffer_bytes(workspace_bytes, world)
-        if not all(map(self._tiles_per_launch, all_specs(world))):
-            raise ValueError(f"workspace_bytes is too small for an all-to-all of {world} ranks")
+    def __init__(self, link: Launcher) -> None:
+        self._link, self._world, self._blocks = link, link.world, min(link.sms, _abi.MAX_BLOCKS)
+        if not all(map(self._tiles_per_launch, all_specs(link.world))):
+            raise ValueError(f"workspace_bytes is too small for an all-to-all of {link.world} ranks")
+        link.load_ahead(all_specs(link.world))
 
     def why_not(self, route: Route, fp8: bool) -> str:
         """Empty if it can serve the call."""
@@ -89,7 +89,7 @@ class PushKernel:
         strides = tuple(stride // PACK_BYTES for stride in _byte_strides(x))
 
         def launch() -> None:
-            self._channel.runtime.enter_stream()
+            self._link.runtime.enter_stream()
             for chunk in launches:
                 args = chunk.args
                 args.route, args.x, args.out = table.data_ptr(), x.data_ptr(), padded_out.data_ptr()
@@ -101,7 +101,7 @@ class PushKernel:
         return Work(out, launch)
 
     def _tiles_per_launch(self, spec: AllToAllSpec) -> int:
-        return 2 * (self._buffer_bytes // spec.slot_bytes) // (self._world - 1)
+        return 2 * (self._link.buffer_bytes // spec.slot_bytes) // (self._world - 1)
 
     def _launches(self, route: Route, fp8: bool) -> list[Launch]:
         """One a chunk. Even an empty call has one, so that the ranks compare their headers."""
@@ -113,19 +113,19 @@ class PushKernel:
         launches = []
         for chunk in range(chunks):
             first, end = tiles * chunk // chunks, tiles * (chunk + 1) // chunks
-            header = _abi.Header(
-                digest=_abi.Header.digest_of(layout, route.direction, fp8, first),
+            header = Header(
+                digest=Header.digest_of(layout, route.direction, fp8, first),
                 values=cells * layout.head_size * layout.dtype.itemsize,
-                exchange=0,
+                strategy=0,
                 dtype=0,
                 fused=0,
-                operation=_abi.OPERATIONS.index("all_to_all"),
+                operation=OPERATIONS.index("all_to_all"),
             )
             grid = max(min((end - first) * self._world, self._blocks), 1)
             args = _abi.AllToAllArgs(
                 row_packs=row.nbytes // PACK_BYTES, row_lanes=row.lanes, first_tile=first, tiles=end - first
             )
-            launches.append(self._channel.prepare(spec, grid, args, header))
+            launches.append(self._link.prepare(spec, grid, args, header))
         return launches
 
 

@@ -1,16 +1,13 @@
 """The calls that the push kernel must get right on a group before it serves that group."""
 
-from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine_plugin.kernels._channel import Channel
-from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.strategies._selftest_runner import Output, SelfTest
 from engine_plugin.ulysses import _reference
-from engine_plugin.ulysses._kernel import AllToAllSpec, PushKernel
+from engine_plugin.ulysses._kernel import PushKernel
 from engine_plugin.ulysses._layout import Layout
 from engine_plugin.ulysses._route import Direction, Route
 
@@ -31,31 +28,23 @@ class _Call(NamedTuple):
     expected: Tensor
 
 
-def specs(among: Sequence[AllToAllSpec]) -> list[AllToAllSpec]:
-    """The kernels that it runs."""
-    return [spec for spec in among if spec.coded in (None, _DTYPE)]
+def prepare(kernel: PushKernel, rank: int, world: int, device: torch.device) -> SelfTest:
+    calls = _draw(rank, world, device)
+    works = [kernel.prepare(x, route, route.table(device, False), fp8) for route, fp8, x, _ in calls]
 
-
-def run(bootstrap: Bootstrap, kernel: PushKernel, channel: Channel, device: torch.device) -> None:
-    """Collective. All of torch's work comes before the vote, so that only a dead link misses the deadline."""
-    calls = bootstrap.step("preparing the all-to-all's self-test", partial(_draw, bootstrap, device))
-
-    def check() -> None:
-        works = [kernel.prepare(x, route, route.table(device, False), fp8) for route, fp8, x, _ in calls]
+    def launch() -> list[Output]:
         for work in works:
             work.launch()
-        channel.runtime.synchronize()
-        if failure := channel.failure():
-            raise failure
-        for work, call in zip(works, calls, strict=True):
-            if not torch.equal(work.out.cpu(), call.expected):
-                raise RuntimeError(f"{call.route.direction}{' as FP8' * call.fp8} gave wrong values")
+        return [
+            Output(call.route.direction + " as FP8" * call.fp8, work.out, call.expected)
+            for work, call in zip(works, calls, strict=True)
+        ]
 
-    bootstrap.step("the self-test of the all-to-all", check)
+    return SelfTest(launch)
 
 
-def _draw(bootstrap: Bootstrap, device: torch.device) -> list[_Call]:
-    rank, ranks = bootstrap.rank, range(bootstrap.size)
+def _draw(rank: int, world: int, device: torch.device) -> list[_Call]:
+    ranks = range(world)
     tokens, heads = tuple(3 + r % 3 for r in ranks), tuple(2 - r % 2 for r in ranks)
     layout = Layout(batch=2, tokens=tokens, heads=heads, head_size=32, dtype=_DTYPE)
     generator = torch.Generator().manual_seed(0)

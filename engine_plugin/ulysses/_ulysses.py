@@ -14,7 +14,7 @@ from engine_plugin._torch import count_dispatch_modes, is_tracing
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import SetupError, Unsupported
 from engine_plugin.kernels._kernel import DTYPES
-from engine_plugin.strategies._exchanges import BACKEND
+from engine_plugin.strategies._algorithms import BACKEND
 from engine_plugin.ulysses import _backend
 from engine_plugin.ulysses._agreement import Agreement
 from engine_plugin.ulysses._layout import HeadSplit, Layout, checked_head_split
@@ -63,7 +63,7 @@ class Ulysses:
         endpoint = comm._endpoint
         bootstrap = endpoint.bootstrap
         self._all_to_all = _all_to_all or partial(dist.all_to_all_single, group=bootstrap.group)
-        self._backend_is_capturable = endpoint.dispatcher.backend.capturable
+        self._backend_is_capturable = endpoint.context.backend.capturable
         self._agreement = Agreement(bootstrap, bootstrap.group, comm.device)
         self._routes = Routes(comm.rank)
         self._push: Push | None = None
@@ -74,7 +74,10 @@ class Ulysses:
                 bootstrap.agree("the all-to-all's options", {"max_sms": max_sms})
                 self._side = bootstrap.step("making a stream", partial(side_stream, comm.device))
                 try:
-                    self._push = Push(endpoint, comm.device, max_sms, _workspace_bytes)
+                    if isinstance(connection := endpoint.whole_group(), str):
+                        raise SetupError(connection)
+                    self._push = Push(connection, max_sms, _workspace_bytes)
+                    endpoint.attach(self._push)
                     weakref.finalize(self, self._push.drop).atexit = False
                 except SetupError as error:
                     self._why_no_push = str(error)

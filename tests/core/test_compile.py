@@ -12,15 +12,16 @@ import pytest
 from engine_plugin._codecs import CODECS
 from engine_plugin._files import shipped
 from engine_plugin.kernels import _abi, _nvrtc
-from engine_plugin.kernels._channel import HandshakeSpec
 from engine_plugin.kernels._spec import EpilogueSpec, KernelSpec, PrologueSpec, Signature
 from engine_plugin.strategies._launch_configs import size_classes
-from engine_plugin.strategies._selftest import NORM_SIGNATURE
+from engine_plugin.strategies._peer_link import HandshakeSpec
+from engine_plugin.strategies._selftest import NORM_SIGNATURE as RAGGED
 from engine_plugin.strategies._shard_kernel import shard_specs
 from engine_plugin.ulysses._route import Box
 from tests.support.cases import BF16, EXCHANGES, FP16, FP32
 from tests.support.machine_code import supported_archs
 
+NORM_SIGNATURE = RAGGED._replace(hidden=4096)
 QUANTIZED = frozenset({"residual", "quant"})
 SIGNATURES = [
     Signature(BF16),
@@ -44,17 +45,33 @@ SIGNATURES = [
 ]
 
 
-@pytest.mark.parametrize("arch", [80, 90, 100, 103, 120])
+ARCHS = (80, 90, 100, 103, 120)
+
+
+def sample(arch):
+    """Half of the pairs of a signature and an exchange. The next architecture takes the other half."""
+    specs, shift = [], ARCHS.index(arch)
+    for (row, signature), (column, exchange) in itertools.product(
+        enumerate(SIGNATURES), enumerate((*EXCHANGES, "none"))
+    ):
+        classes, turn = size_classes(signature, exchange, arch >= 90), row + column + shift
+        if (signature.hidden or exchange != "none") and turn % 2:
+            config = classes[turn // 2 % len(classes)].launch_config
+            specs.append(KernelSpec(signature, exchange, (2, 3, 8)[turn % 3], config))
+    return specs
+
+
+def test_the_samples_cover_every_pair_with_several_launch_configurations():
+    specs = [spec for arch in ARCHS for spec in sample(arch)]
+    for signature, exchange in itertools.product(SIGNATURES[1:], EXCHANGES):
+        assert len({spec.launch_config for spec in specs if spec[:2] == (signature, exchange)}) >= 2
+    blackwell = {spec[:2] for arch in (100, 103) for spec in sample(arch)}
+    assert blackwell == {spec[:2] for spec in specs}
+
+
+@pytest.mark.parametrize("arch", ARCHS)
 def test_every_stage_compiles(arch):
-    specs = []
-    for turn, (signature, exchange) in enumerate(itertools.product(SIGNATURES, (*EXCHANGES, "none"))):
-        classes = size_classes(signature, exchange, arch >= 90)
-        if (signature.hidden or exchange != "none") and (turn + arch // 10) % 2:
-            specs.append(
-                KernelSpec(
-                    signature, exchange, (2, 3, 8)[turn % 3], classes[turn // 2 % len(classes)].launch_config
-                )
-            )
+    specs = sample(arch)
     with ThreadPoolExecutor(2) as pool:
         for spec, binary in zip(
             specs, pool.map(lambda spec: _nvrtc.compile_kernel(spec.kernel().code, arch), specs), strict=True

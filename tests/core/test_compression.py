@@ -62,7 +62,7 @@ def test_bytes_on_the_link(codec):
             for each in simulation.dispatchers
         ]
         assert simulation.run(0) == [None] * 4
-        sent = [channel.runtime.remote_bytes() for channel in simulation.channels]
+        sent = [launcher.runtime.remote_bytes() for launcher in simulation.launchers]
     assert_same_bits(totals[0], 4 * x)
     # A header to each peer, and two flags from each of two blocks.
     assert sent == [2 * 3 / 4 * x.numel() * CODECS[codec].bits / 8 + 3 * 8 * 5] * 4

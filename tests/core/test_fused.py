@@ -244,7 +244,7 @@ def unseen_under_capture(ctx):
     comm, case = communicator(ctx), Case(1544, method=FINALIZE, top_k=2, quant="token_fp8")
     prologue, epilogue = case.arguments(3, ctx.rank, 0, ctx.device)
     comm.all_reduce(prologue["shared"])
-    runtime = comm._channel.runtime
+    runtime = comm._endpoint.launcher.runtime
     ctx.monkeypatch.setattr(
         runtime, "_binary", lambda spec: pytest.fail(f"compiled {spec.name} under capture")
     )

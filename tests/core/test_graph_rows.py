@@ -14,7 +14,7 @@ def replay_both(ctx):
             x = device_tensor((8, 4096), BF16)
             with comm.capture() as captured, graph(ctx) as replayable:
                 entries.append((replayable, x, comm.all_reduce(x, strategy="two_shot_pull")))
-            assert comm._endpoint.graphs._live[0].rows == range(1)
+            assert comm._context.graphs._live[0].rows == range(1)
             if len(entries) == 1:
                 captured.release()
         for call, (replayable, x, result) in enumerate(entries * 2):

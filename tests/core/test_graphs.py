@@ -103,7 +103,7 @@ def test_moe_replays(ranks, full_length):
 def warmed_otherwise(ctx, case, own_options, token_counts):
     """Rank 0 warms up with options of its own, so it alone lacks the captured call's kernel."""
     with new_communicator(ctx) as comm:
-        runtime, loaded, prepared = comm._channel.runtime, set(), set()
+        runtime, loaded, prepared = comm._endpoint.launcher.runtime, set(), set()
         if ctx.emulate:  # it compiles a kernel at its first launch, whereas a GPU must load them all ahead
             ctx.monkeypatch.setattr(runtime, "loads_ahead", True)
             ctx.monkeypatch.setattr(
@@ -273,7 +273,7 @@ def footprint(ctx, comm):
     measures = {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "torch's bytes": torch.cuda.memory_reserved(),
-        "the device's free bytes": comm._endpoint.driver.free_bytes(),
+        "the device's free bytes": comm._endpoint.launcher.driver.free_bytes(),
     }
     ctx.barrier()
     return measures
@@ -323,10 +323,10 @@ def asleep(ctx):
             for entry in graphs[round_number:]:
                 replay_and_check(ctx, comm, *entry, [round_number])
             ctx.barrier()
-            awake = comm._endpoint.driver.free_bytes()
+            awake = comm._endpoint.launcher.driver.free_bytes()
             comm.suspend()
             comm.suspend()
-            assert comm._endpoint.driver.free_bytes() >= awake + (8 << 20)
+            assert comm._endpoint.launcher.driver.free_bytes() >= awake + (8 << 20)
             with pytest.raises(RuntimeError, match="suspended"):
                 comm.all_reduce(x)
             device_tensor((4 << 20,), BF16).fill_(3)
@@ -345,7 +345,7 @@ def resumed_at_the_second_try(ctx):
         comm.suspend()
         with ctx.monkeypatch.context() as patch, pytest.raises(SetupError, match="emptying the workspace"):
             if ctx.rank == 0:
-                patch.setattr(comm._endpoint.driver, "fill", lambda *_: 1 / 0)
+                patch.setattr(comm._endpoint.launcher.driver, "fill", lambda *_: 1 / 0)
             comm.resume()
         comm.resume()
         x, total = pattern(ctx, 0, (2, 4096))

@@ -12,7 +12,7 @@ from engine_plugin.cli._nccl import FIRST_TO_SHARE_A_GPU
 from engine_plugin.kernels._emulator import EmulatedRuntime
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._groups import subgroup
-from engine_plugin.strategies import _islands
+from engine_plugin.strategies import _hierarchy
 from engine_plugin.strategies._backend import Backend
 from tests.support.cases import BF16, FP16, FP32, Case, assert_same_bits, new_communicator, pattern, pretend
 from tests.support.graphs import graph
@@ -27,7 +27,7 @@ def by_island(size):
 
 def two_hosts(ctx):
     pretend(ctx, f"ranks_per_host={ctx.world // 2}")
-    ctx.monkeypatch.setattr(_islands, "_SHARD_BYTES", 64 << 10)
+    ctx.monkeypatch.setattr(_hierarchy, "_SHARD_BYTES", 64 << 10)
     with new_communicator(ctx) as comm:
         for case, token_counts in [
             (Case(1001, BF16, "all_reduce"), (1, 0, 150)),
@@ -39,7 +39,7 @@ def two_hosts(ctx):
         comm.suspend()
         comm.resume()
 
-        between, sent = comm._endpoint.islands.hierarchy.between, []
+        between, sent = comm._dispatcher.hierarchy.between, []
         original = between.all_reduce_in_place
         ctx.monkeypatch.setattr(
             between, "all_reduce_in_place", lambda x: (sent.append(x.nbytes), original(x))
@@ -137,7 +137,7 @@ def one_rank_stalls(ctx):
         with pytest.raises(CollectiveError):
             comm.all_reduce(torch.ones(8, device=ctx.device))
         # As set-up does after a failure in tuning.
-        comm._endpoint.start_afresh()
+        comm._endpoint.connection.link.reset()
         comm.set_timeout(20)
         x, total = pattern(ctx, 1, (2, 4096))
         assert_same_bits(comm.all_reduce(x), total)

@@ -145,7 +145,7 @@ def unguarded_multicast_stores(release, arch, signature, exchange, ptx=PTX):
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize(
     ("signature", "exchange"),
-    [(Signature(BF16), "multicast_push"), (NORM_SIGNATURE._replace(hidden=2880), "switch_reduce")],
+    [(Signature(BF16), "multicast_push"), (NORM_SIGNATURE, "switch_reduce")],
     ids=["multicast_push", "switch_reduce"],
 )
 def test_whole_kernels_keep_the_guard_of_each_multicast_store(release, arch, signature, exchange):

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 from engine_plugin import CollectiveError, CollectiveMismatch, CollectiveTimeout
 from engine_plugin._files import shipped
-from engine_plugin.kernels import _emulator
+from engine_plugin.kernels import _abi, _emulator
+from engine_plugin.kernels._header import Header
+from engine_plugin.kernels._launcher import Launcher
+from engine_plugin.strategies._algorithms import ALGORITHMS
 from engine_plugin.strategies._dispatcher import ALL_REDUCE
 from engine_plugin.strategies._operation import Inputs, Scalars
 from engine_plugin.strategies._selftest import NORM
@@ -136,7 +139,7 @@ def test_bytes_on_the_link_are_at_their_floor(world, strategy):
         program = Program(simulation, 0)
         program.add(step)
         program.check(0)
-        sent = [channel.runtime.remote_bytes() / 2 for channel in simulation.channels]
+        sent = [launcher.runtime.remote_bytes() / 2 for launcher in simulation.launchers]
     message = 24 * HIDDEN * BF16.itemsize
     floor = (world - 1) * message if strategy.startswith("one") else 2 * message * (world - 1) / world
     # A header to each peer, and from a pull's two blocks, three flags.
@@ -161,11 +164,11 @@ def test_a_lost_rank_is_named_and_nothing_more_is_sent(strategy):
         )
         assert all(outputs[2].isnan().all() for _, outputs in kept)
 
-        sent = simulation.channels[0].runtime.remote_bytes()
-        simulation.channels[0].set_timeout(1e6)
+        sent = simulation.launchers[0].runtime.remote_bytes()
+        simulation.launchers[0].set_timeout(1e6)
         kept = [one_call(simulation, 0, name) for name in EXCHANGES]
         assert str(simulation.run(1)[0]) == str(first)
-        assert simulation.channels[0].runtime.remote_bytes() == sent
+        assert simulation.launchers[0].runtime.remote_bytes() == sent
 
 
 @pytest.mark.parametrize("strategy", EXCHANGES)
@@ -198,10 +201,29 @@ def test_two_calls_of_one_channel_that_overlap_are_an_error():
     for seed in range(8):
         with Simulation(3) as simulation:
             kept = []
-            for rank, channel in enumerate(simulation.channels):
+            for rank, launcher in enumerate(simulation.launchers):
                 simulation.delay(rank, 1e-3 * rank)
                 kept.append(one_call(simulation, rank, "one_shot_push"))
-                channel.runtime.stream += 1_000_000 * (rank == 0)
+                launcher.runtime.stream += 1_000_000 * (rank == 0)
                 kept.append(one_call(simulation, rank, "one_shot_push"))
             failure = simulation.run(seed)[0]
             assert type(failure) is CollectiveError and "overlapped another call" in str(failure), seed
+
+
+@pytest.mark.parametrize("name", [name for name, row in ALGORITHMS.items() if row.needs != "compression"])
+def test_the_table_of_algorithms_gives_each_ones_traffic(name):
+    with Simulation(8, workspace_bytes=4 << 20) as simulation:
+        program = Program(simulation, 0)
+        program.add(Step("plain", 32, (name,) * 2, "registered"))
+        program.check(0)
+        sent = simulation.launchers[0].runtime.remote_bytes() / 2
+    headers_and_flags = sent - ALGORITHMS[name].traffic(8) * 32 * HIDDEN * BF16.itemsize
+    assert headers_and_flags in (7 * 8, 7 * 8 * 4, 7 * 8 * 5)
+
+
+def test_a_strategy_with_no_counter_is_an_error_and_the_last_one_fits_the_header():
+    names = [f"strategy {slot}" for slot in range(_abi.MAX_STRATEGIES + 1)]
+    with pytest.raises(ValueError, match="the kernels count 16 strategies at most, not 17"):
+        Launcher(None, None, 0, 2, 1, 1 << 20, names)
+    word = Header.of("all_reduce", _abi.MAX_STRATEGIES - 1, BF16, 8, None).encode()
+    assert Header.decode(word).describe(names) == "all_reduce of 8 bf16 values by strategy 15"

@@ -9,18 +9,18 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from engine_plugin import SetupError, Unsupported
-from engine_plugin.kernels._channel import Channel
+from engine_plugin import SetupError, Unsupported, _endpoint
+from engine_plugin.kernels import _launcher
+from engine_plugin.kernels._launcher import Launcher
 from engine_plugin.kernels._runtime import Runtime
-from engine_plugin.memory import _topology
 from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.memory._driver import DriverError, open_driver
+from engine_plugin.memory._driver import DriverError
 from engine_plugin.memory._symmetric import storage_at
-from engine_plugin.strategies import _endpoint
+from engine_plugin.strategies._device import open_driver
 from engine_plugin.strategies._dispatcher import Dispatcher
 from engine_plugin.strategies._plan import Plan
 from tests.support import Ranks, device_tensor
-from tests.support.cases import EXCHANGES, Case, new_communicator, pattern, warnings_of
+from tests.support.cases import EXCHANGES, Case, new_communicator, pattern, pretend, warnings_of
 
 
 def verdict(ctx, **options):
@@ -46,7 +46,7 @@ def broken(ctx, methods):
     def refuse(*_):
         raise DriverError("planted")
 
-    driver = open_driver(ctx.device, ctx.emulate)
+    driver = open_driver(ctx.device)
     driver.close()
     for method in methods if ctx.rank == 1 else ():
         ctx.monkeypatch.setattr(Runtime if method == "load" else type(driver), method, refuse)
@@ -72,7 +72,7 @@ def test_the_backend_takes_over_and_the_log_says_why_once(ranks, methods):
 
 
 def two_hosts(ctx):
-    ctx.monkeypatch.setattr(_topology, "host_identity", lambda: f"host {ctx.rank}")
+    pretend(ctx, "ranks_per_host=1")
     return verdict(ctx)
 
 
@@ -83,13 +83,13 @@ def test_ranks_on_two_hosts_use_the_backend(ranks):
 
 def dead_link(ctx):
     """The mapping succeeds, but rank 1's writes never reach rank 0."""
-    attach, void = Channel.attach, device_tensor((8 << 20,), torch.uint8)
-    ctx.monkeypatch.setattr(_endpoint, "SELF_TEST_TIMEOUT_S", 0.3)
+    attach, void = Launcher.attach, device_tensor((8 << 20,), torch.uint8)
+    ctx.monkeypatch.setattr(_launcher, "SELF_TEST_TIMEOUT_S", 0.3)
     if ctx.rank == 1:
         ctx.monkeypatch.setattr(
-            Channel,
+            Launcher,
             "attach",
-            lambda self, peers, *rest: attach(self, peers and (void.data_ptr(), peers[1]), *rest),
+            lambda self, peers, *rest: attach(self, (void.data_ptr(), peers[1]), *rest),
         )
     return verdict(ctx)
 
@@ -125,7 +125,7 @@ def stray_store(ctx, place):
     def spoiled(self, request, inputs, scalars, out, strategy):
         results = run(self, request, inputs, scalars, out, strategy)
         if ctx.rank == 1 and strategy == "two_shot_pull" and results[0] is not None:
-            start, size = self.launcher.channel.buffers
+            start, size = self.context.launcher.own_buffers, self.context.launcher.buffer_bytes
             ends = {
                 "output": results[0].data_ptr() + results[0].nbytes,
                 "push": start + size,
@@ -174,19 +174,17 @@ def test_a_rank_that_is_short_of_descriptors_gives_one_verdict():
     assert "on rank 1: OSError: [Errno 24]" in verdicts[0][0] and verdicts[-1][0][0] == "vmm"
 
 
-def fail_between_votes(ctx, owner, name):
+def fail_between_votes(ctx, name):
     if ctx.rank == 1:
-        ctx.monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+        ctx.monkeypatch.setattr(Plan if name == "built_in" else _endpoint, name, lambda *_: 1 / 0)
     with pytest.raises(SetupError) as caught:
         new_communicator(ctx)
     return str(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(Dispatcher, "__init__"), (Dispatcher, "adopt"), (Plan, "built_in")]
-)
-def test_an_error_between_two_votes_stops_every_rank(ranks, owner, name):
-    first, second = ranks.run(2, fail_between_votes, owner, name, timeout=60)
+@pytest.mark.parametrize("name", ["source_hash", "Graphs", "built_in"])
+def test_an_error_between_two_votes_stops_every_rank(ranks, name):
+    first, second = ranks.run(2, fail_between_votes, name, timeout=60)
     assert first == second and "failed on rank 1: ZeroDivisionError" in first
 
 
@@ -221,7 +219,7 @@ def refused(ctx, flaw, folder):
     if flaw == "option":
         options["max_sms"] = 1 + ctx.rank
     if flaw == "memory":
-        driver = open_driver(ctx.device, ctx.emulate)
+        driver = open_driver(ctx.device)
         driver.close()
         ctx.monkeypatch.setattr(type(driver), "free_bytes", lambda _: (64 - 60 * ctx.rank) << 20)
     if "plan" in flaw:

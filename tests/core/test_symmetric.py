@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from engine_plugin import CollectiveMismatch
-from engine_plugin.kernels._abi import control_bytes
-from engine_plugin.kernels._channel import buffer_bytes
 from tests.support.cases import BF16, assert_same_bits, be_late, new_communicator, pattern, pretend
 from tests.support.graphs import graph
 
@@ -15,10 +13,8 @@ PULLS = ("one_shot_pull", "two_shot_pull")
 
 
 def pull_buffers(comm):
-    workspace = comm._endpoint.workspace
-    size = buffer_bytes(workspace.size, comm.world_size)
-    start = workspace.addresses[comm.rank] + control_bytes(comm.world_size) + 2 * size
-    return comm._endpoint.driver.read(start, 2 * size)
+    link = comm._endpoint.launcher
+    return link.driver.read(link.own_buffers + 2 * link.buffer_bytes, 2 * link.buffer_bytes)
 
 
 def read_in_place(ctx, machine):

@@ -14,6 +14,7 @@ from engine_plugin import SetupError
 from engine_plugin._files import cache_folder, shipped
 from engine_plugin.memory._host_driver import HostDriver
 from engine_plugin.strategies import _trial
+from engine_plugin.strategies._candidates import AllCandidates
 from tests.support import Ranks
 from tests.support.cases import (
     EXCHANGES,
@@ -27,14 +28,6 @@ from tests.support.cases import (
 )
 
 UNICAST, ALL = (*EXCHANGES, "backend"), (*EXCHANGES, *MULTICAST, "backend")
-
-
-@pytest.fixture
-def cache(tmp_path):
-    """A cache with no trial in it, which shares the suite's compiled kernels."""
-    (kernels := cache_folder(None) / "kernels").mkdir(mode=0o700, parents=True, exist_ok=True)
-    (tmp_path / "kernels").symlink_to(kernels)
-    return tmp_path
 
 
 def plant_in_child(ctx, code):
@@ -91,43 +84,46 @@ def with_another(ctx, what, options):
     return start(ctx, "multicast,mps", options)
 
 
-def with_a_cold_rank(ctx, cache):
-    return start(ctx, "multicast", {"cache_dir": cache / "cold" if ctx.rank else cache})
+def with_a_cold_rank(ctx, cache_dir):
+    return start(ctx, "multicast", {"cache_dir": cache_dir / "cold" if ctx.rank else cache_dir})
 
 
-def test_a_pass_is_cached_for_these_gpus_their_driver_and_the_compiler(ranks, cache):
-    passed, options = {"strategies": ALL, "refused": {}, "warnings": []}, {"cache_dir": cache}
+def test_a_pass_is_cached_for_these_gpus_their_driver_and_the_compiler(ranks, cache_dir):
+    passed, options = {"strategies": ALL, "refused": {}, "warnings": []}, {"cache_dir": cache_dir}
     assert verdict(ranks, start, "multicast", options) == passed | {"children": 1}
     assert verdict(ranks, start, "multicast", options) == passed | {"children": 0}
     # Under MPS only a cached pass admits the path.
     assert verdict(ranks, start, "multicast,mps", options) == passed | {"children": 0}
     for what in ("uuid", "driver_release", "compiler"):
         assert verdict(ranks, with_another, what, options)["strategies"] == UNICAST
-    (cache / "cold").mkdir()
-    (cache / "cold" / "kernels").symlink_to(cache / "kernels")
-    assert verdict(ranks, with_a_cold_rank, cache) == passed | {"children": 1}
+    (cache_dir / "cold").mkdir()
+    (cache_dir / "cold" / "kernels").symlink_to(cache_dir / "kernels")
+    assert verdict(ranks, with_a_cold_rank, cache_dir) == passed | {"children": 1}
 
 
-def test_without_an_isolated_trial_a_path_must_be_asked_for(ranks, cache):
-    skipped = verdict(ranks, start, "multicast,mps", {"cache_dir": cache})
+def test_without_an_isolated_trial_a_path_must_be_asked_for(ranks, cache_dir):
+    skipped = verdict(ranks, start, "multicast,mps", {"cache_dir": cache_dir})
     assert (skipped["strategies"], skipped["children"]) == (UNICAST, 0)
     (warning,) = skipped["warnings"]
     assert "with MPS on ranks 0, 1 no child process can try it safely; set multicast: true" in warning
-    asked = verdict(ranks, start, "multicast,mps", {"cache_dir": cache, "multicast": True})
+    asked = verdict(ranks, start, "multicast,mps", {"cache_dir": cache_dir, "multicast": True})
     assert asked == {"strategies": ALL, "refused": {}, "children": 0, "warnings": []}
-    assert not list(cache.glob("trials/*"))
+    assert not list(cache_dir.glob("trials/*"))
 
     hosts = "ranks_per_host=1,fabric,mps"
     assert (
-        'set transport: "fabric"' in verdict(ranks, start, hosts, {"cache_dir": cache})["refused"]["fabric"]
+        'set transport: "fabric"'
+        in verdict(ranks, start, hosts, {"cache_dir": cache_dir})["refused"]["fabric"]
     )
-    assert verdict(ranks, start, hosts, {"cache_dir": cache, "transport": "fabric"})["strategies"] == UNICAST
+    assert (
+        verdict(ranks, start, hosts, {"cache_dir": cache_dir, "transport": "fabric"})["strategies"] == UNICAST
+    )
 
 
-def test_a_device_fault_costs_only_multicast(ranks, cache):
+def test_a_device_fault_costs_only_multicast(ranks, cache_dir):
     unmapped = "from engine_plugin.kernels import _emulator; _emulator.multicast_ranges = list"
-    found = verdict(ranks, start, "multicast", {"cache_dir": cache}, unmapped)
-    assert found["strategies"] == UNICAST and not list(cache.glob("trials/*"))
+    found = verdict(ranks, start, "multicast", {"cache_dir": cache_dir}, unmapped)
+    assert found["strategies"] == UNICAST and not list(cache_dir.glob("trials/*"))
     assert (
         "failed on rank 1: ChildProcessError: the child process died (Aborted)"
         in found["refused"]["multicast"]
@@ -135,17 +131,20 @@ def test_a_device_fault_costs_only_multicast(ranks, cache):
     assert "is not a multicast address" in found["warnings"][0]
 
 
-def hanging(ctx, cache):
+def hanging(ctx, cache_dir):
     ctx.monkeypatch.setattr(_trial, "STEP_TIMEOUT_S", 8)
     stuck = "import time; from engine_plugin.memory._host_driver import HostDriver\n"
     return start(
-        ctx, "fabric", {"cache_dir": cache}, stuck + "HostDriver.import_fabric = lambda *_: time.sleep(1e4)"
+        ctx,
+        "fabric",
+        {"cache_dir": cache_dir},
+        stuck + "HostDriver.import_fabric = lambda *_: time.sleep(1e4)",
     )
 
 
-def test_a_hang_costs_only_fabric(ranks, cache):
-    found = verdict(ranks, hanging, cache)
-    assert (found["strategies"], found["children"]) == (UNICAST, 1) and not list(cache.glob("trials/*"))
+def test_a_hang_costs_only_fabric(ranks, cache_dir):
+    found = verdict(ranks, hanging, cache_dir)
+    assert (found["strategies"], found["children"]) == (UNICAST, 1) and not list(cache_dir.glob("trials/*"))
     assert "failed on rank 1: TimeoutError: the child process hung for 8 s" in found["refused"]["fabric"]
 
 
@@ -172,32 +171,36 @@ def test_a_multicast_store_that_lost_its_guard_is_refused(ranks, tmp_path):
     )
 
 
-def try_on_the_gpu(ctx, cache):
+def try_on_the_gpu(ctx, cache_dir):
     """No test machine has multicast, so the children try the workspace that the parents already use."""
     wild_workspace = (
-        "from engine_plugin.kernels._channel import Channel; attach = Channel.attach\n"
-        "Channel.attach = lambda self, peers, *rest: attach(self, peers and (1 << 46, peers[1]), *rest)"
+        "from engine_plugin.kernels._launcher import Launcher; attach = Launcher.attach\n"
+        "Launcher.attach = lambda self, peers, *rest: attach(self, (1 << 46, peers[1]), *rest)"
     )
-    with new_communicator(ctx, cache_dir=cache) as comm:
+    with new_communicator(ctx, cache_dir=cache_dir) as comm:
+        device, link = comm._endpoint.connection.device, comm._endpoint.launcher
+        trials = _trial.Trials(link.bootstrap, device, comm.config, "", link.sms, AllCandidates, print)
         with ctx.monkeypatch.context() as patch, pytest.raises(SetupError, match="ILLEGAL_ADDRESS"):
             plant_in_child(replace(ctx, monkeypatch=patch), wild_workspace)
-            comm._endpoint.require_trial("fabric", "vmm")
-        comm._endpoint.require_trial("fabric", "vmm")
+            trials.require_passed("fabric", "vmm")
+        trials.require_passed("fabric", "vmm")
         x, total = pattern(ctx, 0, (3, 4096))
         assert torch.equal(comm.all_reduce(x), total)
         comm.check()
 
 
 @pytest.mark.gpu
-def test_a_childs_device_fault_leaves_the_parents_context_working(cache):
+def test_a_childs_device_fault_leaves_the_parents_context_working(cache_dir):
     with Ranks(2, mps=False) as pool:
-        pool.run(2, try_on_the_gpu, cache, timeout=200)
-    assert len(list(cache.glob("trials/*"))) == 1
+        pool.run(2, try_on_the_gpu, cache_dir, timeout=200)
+    assert len(list(cache_dir.glob("trials/*"))) == 1
 
 
 def compute_mode(ctx):
     with new_communicator(ctx) as comm:
-        return comm._endpoint.driver.facts.compute_mode, bool(comm._endpoint.driver.facts.driver_release)
+        return comm._endpoint.launcher.driver.facts.compute_mode, bool(
+            comm._endpoint.launcher.driver.facts.driver_release
+        )
 
 
 @pytest.mark.gpu

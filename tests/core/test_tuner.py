@@ -10,9 +10,9 @@ import yaml
 from engine_plugin._files import cache_folder
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.strategies import _tuner
+from engine_plugin.strategies._algorithms import STRATEGIES
 from engine_plugin.strategies._backend import Backend
 from engine_plugin.strategies._examples import Examples
-from engine_plugin.strategies._exchanges import STRATEGIES
 from engine_plugin.strategies._operation import examine
 from engine_plugin.strategies._plan import KINDS, Plan
 from tests.support.cases import BF16, be_late, new_communicator

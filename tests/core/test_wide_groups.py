@@ -71,7 +71,7 @@ def test_a_rank_makes_only_these_accesses_through_the_switch(strategy, messages,
         program = Program(simulation, 0)
         program.add(Step("plain", 32, (strategy,) * 2))
         program.check(0)
-        sent = [channel.runtime.remote_bytes() / 2 for channel in simulation.channels]
+        sent = [launcher.runtime.remote_bytes() / 2 for launcher in simulation.launchers]
     assert sent == [messages * 32 * HIDDEN * BF16.itemsize + 7 * 8 * words] * 8
 
 

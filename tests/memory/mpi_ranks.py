@@ -13,12 +13,12 @@ from mpi4py import MPI
 from engine_plugin import Communicator, Config
 from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.memory._driver import open_driver
 from engine_plugin.memory._groups import subgroup
 from engine_plugin.memory._mpi import is_mpi_communicator, process_groups
-from engine_plugin.memory._pretend import VARIABLE
+from engine_plugin.memory._pretend import VARIABLE, pretence
 from engine_plugin.memory._topology import discover
 from engine_plugin.strategies._backend import Backend
+from engine_plugin.strategies._device import open_driver
 from tests.memory.test_workspace import cycle
 
 WORLD = MPI.COMM_WORLD
@@ -38,9 +38,10 @@ def use(mpi_comm):
         assert backend.all_reduce(x).tolist() == backend.exact_all_reduce(x).tolist() == expected
         with subgroup(bootstrap, range(bootstrap.size)[::-1], DEVICE) as reverse:
             assert Bootstrap(reverse.group, DEVICE).gather(WORLD.rank) == members[::-1]
-        driver = open_driver(DEVICE, emulate=not GPUS)
+        driver = open_driver(DEVICE)
         cycle(bootstrap, driver, "vmm")
         with mock.patch.dict(os.environ, {VARIABLE: "ranks_per_host=2"}):
+            driver.facts = pretence().claimed(driver.facts)
             hosts = discover(bootstrap, driver).hosts
         driver.close()
     return hosts

@@ -10,9 +10,10 @@ import pytest
 import torch
 
 from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.memory._driver import DriverError, open_driver
+from engine_plugin.memory._driver import DriverError
 from engine_plugin.memory._host_driver import live_resources
-from engine_plugin.memory._pretend import VARIABLE
+from engine_plugin.strategies._device import open_driver
+from tests.support import cases
 
 MIB = 1 << 20
 
@@ -35,8 +36,8 @@ def rig(ctx, pretend=""):
 
     `driver.calls` counts the calls that succeeded.
     """
-    ctx.monkeypatch.setenv(VARIABLE, pretend)
-    driver = open_driver(ctx.device, ctx.emulate)
+    cases.pretend(ctx, pretend)
+    driver = open_driver(ctx.device)
     driver.calls = Counter()
     for name in {"allocation_at", *_TAKERS}.union(*_TAKERS.values()):
         setattr(driver, name, _counted(driver, name))

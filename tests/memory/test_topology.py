@@ -10,7 +10,6 @@ import pynvml
 import pytest
 import torch
 
-from engine_plugin.memory import _topology
 from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import DeviceFacts
 from engine_plugin.memory._links import nvml_fabric, nvml_links
@@ -81,9 +80,9 @@ def discover_on(ctx, machine):
     patch.setattr(pynvml, "nvmlDeviceGetP2PStatus", status)
     patch.delattr(pynvml, "nvmlDeviceGetHandleByIndex")
     patch.setattr(socket, "gethostname", lambda: f"container-{ctx.rank}")
-    if machine.hosts:
-        patch.setattr(_topology, "host_identity", lambda: machine.hosts[ctx.rank])
     facts = DeviceFacts(UUIDS[own], "H100", 90, 132, 13000, nvml_fabric(UUIDS[own]), machine.multicast)
+    if machine.hosts:
+        facts = dataclasses.replace(facts, host=machine.hosts[ctx.rank])
     if ctx.rank == ctx.world - 1:
         facts = dataclasses.replace(facts, **machine.changed)
     driver = SimpleNamespace(facts=facts, links=functools.partial(nvml_links, facts.uuid))
@@ -128,7 +127,7 @@ MACHINES = {
         },
     ),
     "shared": (Machine((0, 0, 0, 1)), {"kind": "shared", "ranks_per_gpu": 3}),
-    "two hosts": (Machine((0, 1, 0, 1), hosts=("a", "a", "b", "b")), apart()),
+    "two hosts": (Machine((0, 1, 2, 3), hosts=("a", "a", "b", "b")), apart()),
     "ranks dealt round the hosts": (
         Machine((0, 1, 2, 3), hosts=("a", "b", "a", "b")),
         apart()

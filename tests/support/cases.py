@@ -7,7 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from engine_plugin import Communicator, Config, NormResult, Quant, reference
+from engine_plugin.memory import _cuda_driver
+from engine_plugin.memory._pretend import pretence
 
+_REAL_FACTS = _cuda_driver._facts
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EXCHANGES = ("one_shot_push", "two_shot_push", "one_shot_pull", "two_shot_pull")
 MULTICAST = ("multicast_push", "switch_reduce")
@@ -39,6 +42,10 @@ def communicator(ctx, **options):
 def pretend(ctx, machine):
     """The machine that communicators made from now on find themselves on (memory/_pretend.py)."""
     ctx.monkeypatch.setenv("TPFUSE_PRETEND", machine)
+    if not ctx.emulate:  # Only a GPU's claims change: its driver allows and refuses what it always does.
+        ctx.monkeypatch.setattr(
+            _cuda_driver, "_facts", lambda device: pretence().claimed(_REAL_FACTS(device))
+        )
 
 
 def on_cpu(ctx):

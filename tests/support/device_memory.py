@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import torch
 
-from engine_plugin.memory._driver import open_driver
+from engine_plugin.strategies._device import open_driver
 
 
 def device_tensor(shape, dtype, kind="plain"):
@@ -51,7 +51,7 @@ class _CudaBytes:
 
 @functools.cache
 def _driver(emulate, exportable):
-    driver = open_driver(torch.device("cpu" if emulate else "cuda"), emulate)
+    driver = open_driver(torch.device("cpu" if emulate else "cuda"))
     if not exportable:
         properties = driver._chunk_properties
         properties.requestedHandleTypes = type(properties.requestedHandleTypes).CU_MEM_HANDLE_TYPE_NONE

@@ -39,7 +39,7 @@ class Program:
     """Runs steps on the simulation and on reference.py."""
 
     def __init__(self, simulation, seed):
-        self.simulation, self.world = simulation, len(simulation.channels)
+        self.simulation, self.world = simulation, len(simulation.launchers)
         self.generator = torch.Generator().manual_seed(seed)
         self.weight = self.draw(HIDDEN)
         self.tensors, self.expected, self.graphs = {}, {}, {}

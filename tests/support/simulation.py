@@ -11,15 +11,16 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from engine_plugin import Config
 from engine_plugin._cache import Cache
 from engine_plugin._files import cache_folder
-from engine_plugin.kernels._channel import Channel
 from engine_plugin.kernels._emulator import EmulatedRuntime
+from engine_plugin.kernels._launcher import Launcher
 from engine_plugin.memory._host_driver import HostDriver
 from engine_plugin.memory._host_memory import NO_ACCESS, libc
+from engine_plugin.strategies._algorithms import ALGORITHMS
+from engine_plugin.strategies._context import Context
 from engine_plugin.strategies._dispatcher import Dispatcher
-from engine_plugin.strategies._exchanges import EXCHANGES
-from engine_plugin.strategies._launcher import Launcher
 from engine_plugin.strategies._shards import Shards
 
 _streams = itertools.count(1)
@@ -85,24 +86,23 @@ class Simulation:
         multicast = driver.reserve(reserved)
         self._resources.callback(driver.unreserve, multicast, reserved)
         self._multicasts = [(multicast, workspace_bytes, workspaces)]
-        self.channels, self.dispatchers, self.shards = [], [], []
+        self.launchers, self.dispatchers, self.shards = [], [], []
+        config, backend = Config(compression=codec), types.SimpleNamespace(capturable=False)
         for rank, workspace in enumerate(workspaces):
-            channel = Channel(runtime(), driver, rank, timeout_s)
-            self._resources.callback(channel.close)
+            launcher = Launcher(driver, runtime(), rank, world, sms, workspace_bytes, tuple(ALGORITHMS))
+            self._resources.callback(launcher.close)
             self._resources.callback(
-                channel.runtime.scheduler.emulator_forget, ctypes.c_uint64(channel.runtime.stream)
+                launcher.runtime.scheduler.emulator_forget, ctypes.c_uint64(launcher.runtime.stream)
             )
-            channel.restart(epoch)
-            channel.attach(workspaces, workspace_bytes, multicast)
-            channel.runtime.own(workspace, workspace_bytes)
-            channel.runtime.own(channel._state, 4096)
-            dispatcher = Dispatcher(torch.device("cpu"), types.SimpleNamespace(capturable=False), False)
-            dispatcher.launcher = Launcher(channel, rank, world, sms, 90, workspace_bytes, codec)
-            dispatcher.adopt(tuple(EXCHANGES), None)
-            self.channels.append(channel)
-            self.dispatchers.append(dispatcher)
-            self.shards.append(Shards(dispatcher, world))
-            self.shards[-1].admit(True)
+            launcher.set_timeout(timeout_s)
+            launcher.restart(epoch)
+            launcher.attach(workspaces, multicast)
+            launcher.runtime.own(workspace, workspace_bytes)
+            launcher.runtime.own(launcher._state, 4096)
+            context = Context(torch.device("cpu"), config, backend, launcher, tuple(ALGORITHMS))
+            self.launchers.append(launcher)
+            self.dispatchers.append(Dispatcher(context))
+            self.shards.append(Shards(context, launcher, world))
 
     def __enter__(self):
         return self
@@ -115,8 +115,8 @@ class Simulation:
         """Yields a list of launches; call each to replay. Their signatures must be loaded."""
         launches = EmulatedRuntime.recording = []
         for rank, dispatcher in enumerate(self.dispatchers):
-            dispatcher.registry = (
-                self._table.registry(rank, self.channels[rank].runtime) if registers else None
+            dispatcher.context.graphs.open_registry = (
+                self._table.registry(rank, self.launchers[rank].runtime) if registers else None
             )
         try:
             yield launches
@@ -124,10 +124,10 @@ class Simulation:
             EmulatedRuntime.recording = None
 
     def delay(self, rank, seconds):
-        self.channels[rank].runtime.delay_ns = round(seconds * 1e9)
+        self.launchers[rank].runtime.delay_ns = round(seconds * 1e9)
 
     def run(self, seed):
         """Returns each rank's failure, or None."""
-        self.channels[0].runtime.set_multicasts(self._multicasts)
-        self.channels[0].runtime.scheduler.emulator_run(ctypes.c_uint64(seed + 1))
-        return [channel.failure() for channel in self.channels]
+        self.launchers[0].runtime.set_multicasts(self._multicasts)
+        self.launchers[0].runtime.scheduler.emulator_run(ctypes.c_uint64(seed + 1))
+        return [launcher.failure() for launcher in self.launchers]

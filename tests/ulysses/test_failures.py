@@ -188,7 +188,7 @@ def life_cycle(ctx):
         comm.resume()
         check_case(ctx, ulysses, replace(CASE, seed=1), ["push"])
         assert comm.all_reduce(torch.ones(8, device=ctx.device)).tolist() == [2] * 8
-    assert ulysses._push._workspace.addresses == ()
+    assert ulysses._push._link.workspace.addresses == ()
     with pytest.raises(RuntimeError, match="is closed"):
         start(ctx, ulysses, CASE)
 

@@ -27,11 +27,9 @@ EPOCHS = (0, 254, 2**31 - 3, 2**32 - 3, 2**52 - 20)
 class Group:
     """Launches only queue, so this holds every tensor until the simulation has run."""
 
-    def __init__(self, simulation, workspace_bytes):
-        self.simulation, self.world = simulation, len(simulation.channels)
-        self.kernels = [
-            PushKernel(channel, self.world, 2, workspace_bytes) for channel in simulation.channels
-        ]
+    def __init__(self, simulation):
+        self.simulation, self.world = simulation, len(simulation.launchers)
+        self.kernels = [PushKernel(launcher) for launcher in simulation.launchers]
         self.works = []
 
     def prepare(self, rank, case, direction, x=None):
@@ -81,7 +79,7 @@ class ThereAndBack:
 @contextmanager
 def group_of(world, workspace_bytes=WORKSPACE_BYTES, **options):
     with Simulation(world, workspace_bytes=workspace_bytes, **options) as simulation:
-        yield Group(simulation, workspace_bytes)
+        yield Group(simulation)
 
 
 def run_program(world, seed, fp8_odds=0, **options):
@@ -127,22 +125,27 @@ def test_more_ranks_than_a_warp_has_lanes():
         graph.check()
 
 
-# Each fault: the right text in all_to_all/push.cuh, and the wrong text.
+# Each fault: the file, the right text, and the wrong text.
 FAULTS = {
-    "a dropped release": ("ptx::store_release(", "ptx::store_system("),
-    "no barrier before the flag": ("signal() {\n    call_.sync_block();", "signal() {"),
+    "a dropped release": ("exchange/meeting.cuh", "ptx::store_release(", "ptx::store_system("),
+    "no barrier before the flag": ("exchange/meeting.cuh", "stage) {\n    call.sync_block();", "stage) {"),
     "one set of slots": (
+        "all_to_all/push.cuh",
         "call_.buffer_offset(slot % 2)",
         "sizeof(Control<3>) + slot % 2 * call_.comm().buffer_bytes",
     ),
-    "an epoch that a graph freezes": ("call_.epoch() + 1", "call_.comm().header"),
+    "an epoch that a graph freezes": (
+        "exchange/meeting.cuh",
+        "call.epoch(calls_on) + 1",
+        "call.comm().header",
+    ),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_stress_program_catches_a_planted_fault(fault, tmp_path, monkeypatch):
-    right, wrong = FAULTS[fault]
-    path = shutil.copytree(shipped("csrc"), tmp_path / "csrc") / "all_to_all/push.cuh"
+    name, right, wrong = FAULTS[fault]
+    path = shutil.copytree(shipped("csrc"), tmp_path / "csrc") / name
     assert path.read_text().count(right) == 1
     path.write_text(path.read_text().replace(right, wrong))
     monkeypatch.setattr(_emulator, "shipped", tmp_path.joinpath)
@@ -162,7 +165,7 @@ def test_only_the_messages_cross_the_link(fp8):
         for rank in range(3):
             group.prepare(rank, case, "to_heads").launch()
         group.run(0)
-        sent = [channel.runtime.remote_bytes() for channel in group.simulation.channels]
+        sent = [launcher.runtime.remote_bytes() for launcher in group.simulation.launchers]
     # A header, and a flag from each of two blocks, to each of two peers.
     books = 2 * 3 * 8
     for rows, nbytes in zip((32 * 3, 64 * 5, 0), sent, strict=True):
@@ -184,11 +187,11 @@ def test_a_lost_rank_is_named_and_nothing_more_is_sent(fp8):
         assert "rank 2 waited 1 s for rank 1 in call 42 (all_to_all of 576 bytes)" in str(third)
         assert all(work.out[:, 2:4].isnan().all() for work in group.works)
 
-        sent = simulation.channels[0].runtime.remote_bytes()
-        simulation.channels[0].set_timeout(1e6)
+        sent = simulation.launchers[0].runtime.remote_bytes()
+        simulation.launchers[0].set_timeout(1e6)
         group.prepare(0, case, "to_tokens").launch()
         assert str(simulation.run(1)[0]) == str(first)
-        assert simulation.channels[0].runtime.remote_bytes() == sent
+        assert simulation.launchers[0].runtime.remote_bytes() == sent
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def short_of_memory(ctx):
                     patch.setattr(_ulysses, step, fail)
                 Ulysses(comm)
         if ctx.rank == 1:
-            ctx.monkeypatch.setattr(type(comm._endpoint.driver), "free_bytes", lambda _: 0)
+            ctx.monkeypatch.setattr(type(comm._endpoint.launcher.driver), "free_bytes", lambda _: 0)
         assert Ulysses(comm).strategies == ("backend",)
 
 

@@ -11,7 +11,7 @@ from engine_plugin.cli._ranks import Rank
 from engine_plugin.cli.bench._cases import DTYPES, HEAD_SIZE, Outputs, Shape, random_values
 from engine_plugin.cli.bench._measure import Call, Mode, Row, measure_calls
 from engine_plugin.communicator import Communicator
-from engine_plugin.strategies._exchanges import BACKEND
+from engine_plugin.strategies._algorithms import BACKEND
 from engine_plugin.ulysses import Layout, Ulysses
 from engine_plugin.ulysses._layout import split_heads
 from engine_plugin.ulysses._reference import through_fp8

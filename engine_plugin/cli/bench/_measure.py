@@ -10,7 +10,7 @@ from engine_plugin.cli._ranks import Rank
 from engine_plugin.cli.bench._cases import Case, Outputs, Shape
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import Unsupported
-from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, HIERARCHICAL
+from engine_plugin.strategies._algorithms import ALGORITHMS, BACKEND, HIERARCHICAL
 from engine_plugin.tuning._timer import capture, median_seconds
 
 Mode = Literal["graph", "eager"]
@@ -24,7 +24,7 @@ MOST_CALLS, FEWEST_CALLS = 40, 4
 BYTES_PER_RUN = 64 << 20
 GEMM_COLUMNS = 1024
 CACHED_BYTES_LIMIT = 3 << 30
-_INEXACT = {BACKEND, HIERARCHICAL, *(name for name, exchange in EXCHANGES.items() if not exchange.exact)}
+_INEXACT = {BACKEND, HIERARCHICAL, *(name for name, exchange in ALGORITHMS.items() if not exchange.exact)}
 
 
 class Checked(Protocol):

@@ -130,11 +130,11 @@ def _compiler() -> Finding:
     """This needs no GPU, so an image's build finds a missing NVRTC or a wheel without its sources."""
     signature, exchange = Signature(torch.bfloat16), "one_shot_push"
     spec = KernelSpec(
-        signature, exchange, 2, size_classes(signature, exchange, has_clusters=True)[0].geometry
+        signature, exchange, 2, size_classes(signature, exchange, has_clusters=True)[0].launch_config
     )
     try:
         major, minor = _nvrtc.version()
-        _nvrtc.compile_kernel(spec.code(), ARCH_WITHOUT_A_GPU)
+        _nvrtc.compile_kernel(spec.kernel().code, ARCH_WITHOUT_A_GPU)
     except Exception as error:  # cuda-bindings has error types of its own for a library that it cannot find.
         fix = "Install nvidia-cuda-nvrtc, in the major version of cuda-bindings."
         return Finding("problem", "NVRTC", str(error), fix)

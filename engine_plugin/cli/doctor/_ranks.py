@@ -10,10 +10,10 @@ from engine_plugin.cli.bench._cases import Shape
 from engine_plugin.cli.bench._measure import DEFAULT, measure
 from engine_plugin.errors import SetupError
 from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.memory._driver import open_driver
 from engine_plugin.memory._topology import Topology
 from engine_plugin.memory._workspace import transports_for
-from engine_plugin.strategies._exchanges import BACKEND, EXCHANGES, HIERARCHICAL
+from engine_plugin.strategies._algorithms import ALGORITHMS, BACKEND, HIERARCHICAL
+from engine_plugin.strategies._device import open_driver
 from engine_plugin.strategies._paths import find_paths
 from engine_plugin.strategies._plan import Plan, place_of
 
@@ -68,7 +68,7 @@ def _findings(rank: Rank) -> Iterator[Finding]:
     elif rank.on_gpu:
         fix = "Pass a working library with --nccl-library. With NCCL_DEBUG=INFO, NCCL says more."
         yield Finding("note" if machine["shared_gpu"] else "problem", "NCCL", machine["why_no_nccl"], fix)
-    with contextlib.closing(open_driver(rank.device, rank.config.emulate)) as driver:
+    with contextlib.closing(open_driver(rank.device)) as driver:
         topology, _, turned_off = find_paths(Bootstrap(None, rank.device), driver, rank.config)
     yield from (Finding("note", path, why) for path, why in turned_off.items())
     yield _topology(topology)
@@ -148,7 +148,7 @@ def _try_transport(rank: Rank, transport: str) -> list[Finding]:
                 fix = "It needs vmm or fabric, and NVIDIA's fabric manager. `multicast: false` skips it."
                 findings.append(Finding("note", f"{part} on {transport}", reason, fix))
                 continue
-            fix = _WRONG_DATA if part in EXCHANGES else "See the cause above."
+            fix = _WRONG_DATA if part in ALGORITHMS else "See the cause above."
             findings.append(Finding("problem", f"{part} on {transport}", reason, fix))
         rows = measure(
             rank, comm, Shape("norm", 2, 256), [DEFAULT], ["eager", "graph"] if rank.on_gpu else ["eager"]

@@ -16,7 +16,7 @@ from engine_plugin.config import Config
 from engine_plugin.engines._steps import serving_timeout_s
 from engine_plugin.errors import CollectiveError, CollectiveMismatch
 from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.strategies._admission import LEAST_BYTES_PER_RANK
+from engine_plugin.strategies._connect import LEAST_BYTES_PER_RANK
 from engine_plugin.ulysses import Layout, Ulysses
 from engine_plugin.ulysses._layout import HeadSplit
 from engine_plugin.ulysses._streams import is_capturing

@@ -9,31 +9,21 @@ import torch
 from engine_plugin import _codecs
 from engine_plugin.errors import Unsupported
 from engine_plugin.kernels import _abi
-from engine_plugin.kernels._channel import Channel, Launch, buffer_bytes
+from engine_plugin.kernels._header import Header
 from engine_plugin.kernels._kernel import PACK_BYTES, LaunchConfig
+from engine_plugin.kernels._launcher import Launch, Launcher
 from engine_plugin.kernels._spec import EpilogueSpec, KernelSpec, Signature
 from engine_plugin.strategies import _launch_configs
+from engine_plugin.strategies._algorithms import ALGORITHMS, COMPRESSED, LOCAL
 from engine_plugin.strategies._chunks import SizeClass, cut
-from engine_plugin.strategies._exchanges import COMPRESSED, EXCHANGES, LOCAL
 
 # A launch numbers its packs in 32 bits.
 _LARGEST_LOCAL_PACKS = 1 << 30
 
 
-class Launcher:
-    def __init__(
-        self,
-        channel: Channel,
-        rank: int,
-        world: int,
-        sms: int,
-        arch: int,
-        workspace_bytes: int,
-        codec: str = "",
-    ) -> None:
-        self.channel, self.sms, self.world, self.codec = channel, sms, world, codec
-        self._rank, self._has_clusters = rank, arch >= 90
-        self.buffer_packs = buffer_bytes(workspace_bytes, world) // PACK_BYTES
+class Launches:
+    def __init__(self, launcher: Launcher, codec: str) -> None:
+        self.launcher, self.codec = launcher, codec
 
     def compresses(self, dtype: torch.dtype, width: int = _codecs.BLOCK) -> bool:
         return self.codec in _codecs.CODECS and _codecs.saves_bytes(self.codec, dtype, width)
@@ -45,24 +35,22 @@ class Launcher:
         return _codecs.row_padding(self.codec, shape[-1])
 
     def _spec(self, signature: Signature, exchange: str, launch_config: LaunchConfig) -> KernelSpec:
-        world = 1 if exchange == LOCAL else self.world
+        world = 1 if exchange == LOCAL else self.launcher.world
         return KernelSpec(
             signature, exchange, world, launch_config, self.codec if exchange == COMPRESSED else ""
         )
 
     def _classes(self, signature: Signature, exchange: str) -> list[SizeClass]:
-        return _launch_configs.size_classes(signature, exchange, self._has_clusters)
+        return _launch_configs.size_classes(signature, exchange, self.launcher.has_clusters)
 
     def _unfused_variants(self, signature: Signature, exchange: str) -> list[KernelSpec]:
         if not signature.hidden or exchange == LOCAL:
             return []
-        launch_configs = _launch_configs.peer_launch_configs(signature, exchange, self._has_clusters)
+        launch_configs = _launch_configs.peer_launch_configs(signature, exchange, self.launcher.has_clusters)
         return [self._spec(_unfused(signature), exchange, launch_config) for launch_config in launch_configs]
 
     def load(self, kernels: Iterable[tuple[Signature, str]]) -> None:
         """Load every variant of these signatures and exchanges, so that no later call has to."""
-        if not self.channel.runtime.loads_ahead:
-            return
         specs: list[KernelSpec] = []
         for signature, exchange in kernels:
             if exchange != COMPRESSED or self.compresses(signature.dtype, signature.hidden or _codecs.BLOCK):
@@ -71,16 +59,14 @@ class Launcher:
                     for config, _ in self._classes(signature, exchange)
                 ]
                 specs += self._unfused_variants(signature, exchange)
-        # Ranks that share a cache each start on a part of their own.
-        start = len(specs) * self._rank // self.world
-        self.channel.runtime.load(specs[start:] + specs[:start])
+        self.launcher.load_ahead(specs)
 
     def fits(self, signature: Signature, exchanges: Iterable[str]) -> bool:
         """Whether each of these exchanges has room for one row."""
-        room = self.buffer_packs, signature.row_packs, self.world
-        return all(EXCHANGES[exchange].rows_that_fit(*room) > 0 for exchange in exchanges)
+        room = self.launcher.buffer_packs, signature.row_packs, self.launcher.world
+        return all(ALGORITHMS[exchange].rows_that_fit(*room) > 0 for exchange in exchanges)
 
-    def launches(
+    def of(
         self, signature: Signature, exchange: str, shape: Sequence[int], unfused: bool = False
     ) -> list[Launch]:
         """Those of an allreduce whose sum has this shape.
@@ -94,26 +80,28 @@ class Launcher:
         if exchange == LOCAL and not packs:
             return []
         operation = signature.prologue.kind if signature.prologue.kind != "tensor" else "all_reduce"
-        counted_as = _abi.EXCHANGES[0] if exchange == LOCAL else exchange
-        header = _abi.Header.of(
+        counted_as = 0 if exchange == LOCAL else self.launcher.strategies.index(exchange)
+        header = Header.of(
             operation, counted_as, signature.dtype, values, tuple(shape), signature.epilogue != EpilogueSpec()
         )
         signature = signature if packs else Signature(signature.dtype)
         classes, fit = self._classes(signature, exchange), partial(self._rows_that_fit, exchange)
         compiled = _unfused(signature) if unfused else signature
         return [
-            self.channel.prepare(
-                self._spec(compiled, exchange, config), grid, _abi.AllReduceArgs(chunk=chunk), *rest
+            self.launcher.prepare(
+                self._spec(compiled, exchange, each.launch_config),
+                each.grid,
+                _abi.AllReduceArgs(chunk=each.chunk),
+                each.header,
+                each.counted_bytes,
             )
-            for config, grid, chunk, *rest in cut(
-                classes, self.sms, packs, signature.row_packs, fit, header, nbytes
-            )
+            for each in cut(classes, self.launcher.sms, packs, signature.row_packs, fit, header, nbytes)
         ]
 
     def _rows_that_fit(self, exchange: str, row_packs: int) -> int:
         if exchange == LOCAL:
             return _LARGEST_LOCAL_PACKS // row_packs
-        rows = EXCHANGES[exchange].rows_that_fit(self.buffer_packs, row_packs, self.world)
+        rows = ALGORITHMS[exchange].rows_that_fit(self.launcher.buffer_packs, row_packs, self.launcher.world)
         if rows < 1:
             raise Unsupported(f"{exchange} cannot fit one row in the workspace; raise workspace_bytes")
         return rows
