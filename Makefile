@@ -16,6 +16,7 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CSRC)
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 format: .venv/.installed

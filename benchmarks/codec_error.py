@@ -5,7 +5,8 @@ It runs the definition that the kernels match bit for bit, so it needs no GPU.
 
 import torch
 
-from engine_plugin import _codecs, reference
+from engine_plugin import reference
+from engine_plugin.collectives.all_reduce import _codecs
 
 if __name__ == "__main__":
     print("| Codec | 2 ranks | 8 ranks |\n|---|---|---|")

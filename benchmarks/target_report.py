@@ -11,7 +11,7 @@ from engine_plugin.cli.bench._all_to_all import PERMUTED
 from engine_plugin.cli.bench._cases import OP_TITLES
 from engine_plugin.cli.bench._measure import DEFAULT, Row
 from engine_plugin.cli.bench._report import draw_arms, grouped, show_table
-from engine_plugin.strategies._algorithms import BACKEND
+from engine_plugin.collectives._algorithms import BACKEND
 from engine_plugin.ulysses._ulysses import PUSH
 
 # The GEMM comes last: it is the only kernel here that assumes a whole GPU.

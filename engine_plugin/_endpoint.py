@@ -8,25 +8,25 @@ from typing import Protocol
 import torch
 
 from engine_plugin._version import __version__
+from engine_plugin.collectives._algorithms import BACKEND, HIERARCHICAL, SHARD_STRATEGY, STRATEGIES
+from engine_plugin.collectives._candidates import SHARDS, AllCandidates
+from engine_plugin.collectives._context import Context
+from engine_plugin.collectives.all_reduce._dispatcher import Dispatcher
+from engine_plugin.collectives.all_reduce._selftest import PLAIN_SIGNATURES
+from engine_plugin.collectives.all_reduce._symmetric import SymmetricInputs
+from engine_plugin.collectives.gather_scatter._dispatcher import Shards
 from engine_plugin.config import Config
+from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.errors import CollectiveError, SetupError, Unsupported
-from engine_plugin.kernels._sources import source_hash
-from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.jit._sources import source_hash
 from engine_plugin.memory._symmetric import SymmetricMemory
-from engine_plugin.strategies._algorithms import BACKEND, HIERARCHICAL, SHARD_STRATEGY, STRATEGIES
-from engine_plugin.strategies._backend import Backend
-from engine_plugin.strategies._candidates import SHARDS, AllCandidates
-from engine_plugin.strategies._connect import Connection, Fallback, connect
-from engine_plugin.strategies._context import Context
-from engine_plugin.strategies._dispatcher import Dispatcher
-from engine_plugin.strategies._graphs import Graphs
-from engine_plugin.strategies._plan import Plan
-from engine_plugin.strategies._planner import Planner
-from engine_plugin.strategies._selftest import PLAIN_SIGNATURES
-from engine_plugin.strategies._shards import Shards
-from engine_plugin.strategies._stopwatch import stopwatch_for
-from engine_plugin.strategies._symmetric import SymmetricInputs
-from engine_plugin.strategies._tuner import Progress
+from engine_plugin.runtime._backend import Backend
+from engine_plugin.runtime._connect import Connection, Fallback, connect
+from engine_plugin.runtime._graphs import Graphs
+from engine_plugin.tuning._plan import Plan
+from engine_plugin.tuning._planner import Planner
+from engine_plugin.tuning._stopwatch import stopwatch_for
+from engine_plugin.tuning._tuner import Progress
 
 _log = logging.getLogger("tpfuse")
 

@@ -16,10 +16,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from engine_plugin._torch import allocator, keep_in_order
-from engine_plugin.strategies._operation import OUTPUTS, Inputs, Request, Scalars, examine
-from engine_plugin.strategies._shard_kernel import GATHER, SCATTER
-from engine_plugin.strategies._shards import result_shape
+from engine_plugin.collectives.all_reduce._operation import OUTPUTS, Inputs, Request, Scalars, examine
+from engine_plugin.collectives.gather_scatter._dispatcher import result_shape
+from engine_plugin.collectives.gather_scatter._kernel import GATHER, SCATTER
+from engine_plugin.common._torch import allocator, keep_in_order
 
 # The open communicators, by name.
 communicators: WeakValueDictionary[str, Any] = WeakValueDictionary()

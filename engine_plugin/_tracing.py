@@ -11,10 +11,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from engine_plugin._tensors import require, require_dense, unwrapped
-from engine_plugin._torch import assume_same_shape, keep_in_order, share_storage
-from engine_plugin.strategies._buffers import check_out, require_apart, require_mapping
-from engine_plugin.strategies._operation import (
+from engine_plugin.collectives.all_reduce._buffers import check_out, require_apart, require_mapping
+from engine_plugin.collectives.all_reduce._operation import (
     OUTPUTS,
     Inputs,
     Request,
@@ -24,7 +22,9 @@ from engine_plugin.strategies._operation import (
     examine,
     require_outputs,
 )
-from engine_plugin.strategies._shards import require_dim
+from engine_plugin.collectives.gather_scatter._dispatcher import require_dim
+from engine_plugin.common._tensors import require, require_dense, unwrapped
+from engine_plugin.common._torch import assume_same_shape, keep_in_order, share_storage
 
 
 def call(

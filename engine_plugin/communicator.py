@@ -14,25 +14,25 @@ from torch.compiler import is_dynamo_compiling
 from engine_plugin import _ops, _tracing
 from engine_plugin._dropped import free_dropped, free_when_dropped
 from engine_plugin._endpoint import Endpoint
-from engine_plugin._files import validated
-from engine_plugin._tensors import unwrapped
-from engine_plugin._torch import count_dispatch_modes, is_tracing
 from engine_plugin._version import __version__
+from engine_plugin.collectives._algorithms import BACKEND
+from engine_plugin.collectives.all_reduce._dispatcher import ALL_REDUCE
+from engine_plugin.collectives.all_reduce._operation import Inputs, Request, Scalars
+from engine_plugin.collectives.gather_scatter._kernel import GATHER, SCATTER
+from engine_plugin.common._files import validated
+from engine_plugin.common._tensors import unwrapped
+from engine_plugin.common._torch import count_dispatch_modes, is_tracing
 from engine_plugin.config import Config
+from engine_plugin.distributed._bootstrap import Bootstrap
+from engine_plugin.distributed._mpi import is_mpi_communicator, process_groups
 from engine_plugin.errors import CollectiveError, CollectiveTimeout
-from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.memory._mpi import is_mpi_communicator, process_groups
 from engine_plugin.quant import Quant
 from engine_plugin.reference import NormResult
-from engine_plugin.strategies._algorithms import BACKEND
-from engine_plugin.strategies._backend import Backend
-from engine_plugin.strategies._connect import Fallback
-from engine_plugin.strategies._dispatcher import ALL_REDUCE
-from engine_plugin.strategies._graphs import CapturedGraphs
-from engine_plugin.strategies._operation import Inputs, Request, Scalars
-from engine_plugin.strategies._plan import Plan, place_of
-from engine_plugin.strategies._shard_kernel import GATHER, SCATTER
-from engine_plugin.strategies._tuner import Progress
+from engine_plugin.runtime._backend import Backend
+from engine_plugin.runtime._connect import Fallback
+from engine_plugin.runtime._graphs import CapturedGraphs
+from engine_plugin.tuning._plan import Plan, place_of
+from engine_plugin.tuning._tuner import Progress
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import ByteSize, Field, field_validator, model_validator
 
-from engine_plugin._files import Options, cache_folder, read_yaml, validated
-from engine_plugin._values import byte_size, number, path_option, seconds, word
+from engine_plugin.common._files import Options, cache_folder, read_yaml, validated
+from engine_plugin.common._values import byte_size, number, path_option, seconds, word
 
 __all__ = ["Config"]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine_plugin._formats import FP4_GROUP, FP8_GROUP, MX_GROUP, SCALE_TILE_ROWS, quantized_layouts
+from engine_plugin.common._formats import FP4_GROUP, FP8_GROUP, MX_GROUP, SCALE_TILE_ROWS, quantized_layouts
 from engine_plugin.quant import Quant
 
 __all__ = ["NormResult", "all_reduce", "moe_finalize", "moe_reduce", "quantize", "rms_norm", "sink"]

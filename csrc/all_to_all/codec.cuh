@@ -1,8 +1,9 @@
-// What a unit of a row becomes on the wire. engine_plugin/ulysses/_reference.py defines the FP8 form.
+// What a unit of a row becomes on the wire. engine_plugin/collectives/all_to_all/_reference.py defines the
+// FP8 form.
 #pragma once
 
-#include <minifloat.cuh>
-#include <row_reducer.cuh>
+#include <common/minifloat.cuh>
+#include <common/row_reducer.cuh>
 
 namespace tpfuse {
 

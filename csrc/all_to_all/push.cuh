@@ -6,7 +6,7 @@
 // sender to receiver has a slot in the receiver's workspace, and slots go to blocks in turn. All ranks have
 // one grid, so a slot has one writer, block b of one peer, and one reader, block b here.
 //
-// Barrier. The payload may hold any bits, so it cannot be its own flag. One barrier (meeting.cuh) stands
+// Barrier. The payload may hold any bits, so it cannot be its own flag. One barrier (barrier.cuh) stands
 // between a block's stores and its partners' loads. A block in which any thread has failed, and so held back
 // a store, does not signal it.
 //
@@ -19,7 +19,7 @@
 
 #include <all_to_all/codec.cuh>
 #include <all_to_all/route.cuh>
-#include <exchange/meeting.cuh>
+#include <sync/barrier.cuh>
 
 namespace tpfuse {
 

@@ -5,12 +5,12 @@
 // at both ends, so the same thread sends and receives a unit.
 #pragma once
 
-#include <numeric.cuh>
-#include <params.cuh>
+#include <common/numeric.cuh>
+#include <common/params.cuh>
 
 namespace tpfuse {
 
-// engine_plugin/ulysses/_route.py writes these two.
+// engine_plugin/collectives/all_to_all/_route.py writes these two.
 struct Box {
   u32 first_token, tokens, first_head, heads;
   u32 cells_before;  // for the Triton kernels

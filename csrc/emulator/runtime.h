@@ -1,7 +1,7 @@
 // What an emulated thread asks of the scheduler in runtime.cpp.
 #pragma once
 
-#include <types.cuh>
+#include <common/types.cuh>
 
 namespace tpfuse::emulator {
 

@@ -31,7 +31,7 @@ _AMBIGUOUS_COMMAS = {
 
 
 def _path(text: str | Path) -> Path:
-    from engine_plugin._values import expanded_path
+    from engine_plugin.common._values import expanded_path
 
     try:
         if str(text).startswith("-"):
@@ -139,8 +139,8 @@ def bench(
 ) -> None:
     """Time each strategy against NCCL, and check every result."""
     with plain_errors():
-        from engine_plugin._files import validated
         from engine_plugin.cli.bench import _command
+        from engine_plugin.common._files import validated
 
         if tokens is not None and sizes is not None:
             raise ValueError("give --tokens or --sizes, not both")
@@ -175,11 +175,11 @@ def ab(
 ) -> None:
     """Run a model in an engine on NCCL alone, as it ships, and on tpfuse. Other options go to the engine."""
     with plain_errors():
-        from engine_plugin._files import validated
         from engine_plugin.cli.ab import _command
         from engine_plugin.cli.ab._engine import Experiment
         from engine_plugin.cli.ab._sglang import Sglang
         from engine_plugin.cli.ab._vllm import Vllm
+        from engine_plugin.common._files import validated
 
         if model.startswith("-"):
             raise ValueError(f"the model comes before the engine's options, such as {model}")

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.errors import SetupError
-from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.strategies._backend import Backend
+from engine_plugin.runtime._backend import Backend
 
 FIRST_TO_SHARE_A_GPU = 23000
 MOST_BLOCKS = 32

@@ -21,9 +21,9 @@ from engine_plugin.cli._nccl import Nccl
 from engine_plugin.cli._shared_gpu import mps_daemon, own_sms
 from engine_plugin.communicator import Communicator
 from engine_plugin.config import Config
+from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.engines._options import parse_options
 from engine_plugin.errors import SetupError
-from engine_plugin.memory._bootstrap import Bootstrap
 
 Item = TypeVar("Item")
 

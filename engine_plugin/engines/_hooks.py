@@ -62,7 +62,9 @@ def missing_patch_points(patch_points: Iterable[str]) -> list[str]:
 
 
 def _signature(function: Any) -> inspect.Signature:
-    from engine_plugin._torch import schema_arguments  # late, since this module loads with the plugin off too
+    from engine_plugin.common._torch import (
+        schema_arguments,  # late, since this module loads with the plugin off too
+    )
 
     if (arguments := schema_arguments(function)) is None:
         return inspect.signature(function)

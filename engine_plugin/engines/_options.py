@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import pydantic
 
-from engine_plugin._files import read_yaml, validated
-from engine_plugin._parsers import parse_json
-from engine_plugin._values import shown, word
+from engine_plugin.common._files import read_yaml, validated
+from engine_plugin.common._parsers import parse_json
+from engine_plugin.common._values import shown, word
 from engine_plugin.config import Config
 
 

@@ -1,1 +1,1 @@
-"""Internal: topology, votes between ranks, shared workspaces and graph buffers."""
+"""The CUDA driver, and the device memory that ranks share through it."""

@@ -10,8 +10,9 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from engine_plugin.memory._driver import Allocation, DeviceFacts, Driver, DriverError, Link, Sharing
-from engine_plugin.memory._links import nvml_driver_release, nvml_fabric, nvml_links
+from engine_plugin.distributed._gpu import DeviceFacts, Link
+from engine_plugin.distributed._nvml import nvml_driver_release, nvml_fabric, nvml_links
+from engine_plugin.memory._driver import Allocation, Driver, DriverError, Sharing
 
 _BOUNCE_BYTES = 1 << 20
 _IPC_HANDLE_BYTES = 64

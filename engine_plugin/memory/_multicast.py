@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TypeVar
 
+from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.errors import SetupError
-from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import Driver, DriverError, Sharing
 from engine_plugin.memory._sharing import explaining_refusals, export_handle, import_handle
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from engine_plugin.memory._descriptors import fetched, serving
+from engine_plugin.distributed._descriptors import fetched, serving
 from engine_plugin.memory._driver import Allocation, Driver, DriverError
 
 # What may go wrong with one region, and leave the others usable.

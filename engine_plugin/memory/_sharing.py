@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from engine_plugin.memory._descriptors import fetched, serving
+from engine_plugin.distributed._descriptors import fetched, serving
 from engine_plugin.memory._driver import Driver, DriverError, Sharing
 
 _IMEX = (

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.memory._deferred_free import free_due
 from engine_plugin.memory._driver import Driver
 from engine_plugin.memory._workspace import Workspace, require_transport

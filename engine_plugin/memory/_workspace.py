@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
-from engine_plugin.memory._bootstrap import Bootstrap
+from engine_plugin.distributed._bootstrap import Bootstrap
+from engine_plugin.distributed._topology import Topology
 from engine_plugin.memory._deferred_free import free_after_peers, free_due
 from engine_plugin.memory._driver import Driver, DriverError, Sharing
 from engine_plugin.memory._multicast import Multicast
 from engine_plugin.memory._sharing import explaining_refusals, export_handle, import_handle
-from engine_plugin.memory._topology import Topology
 
 TRANSPORTS = ("vmm", "ipc")
 _ALL_TRANSPORTS = (*TRANSPORTS, "fabric")

@@ -1,1 +1,1 @@
-"""Choosing a strategy for each size by timing them."""
+"""Plan files, the tuner, and the GPU timer that the benchmarks use too."""

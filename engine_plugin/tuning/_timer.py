@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from engine_plugin._torch import spin_gpu
+from engine_plugin.common._torch import spin_gpu
 
 _T = TypeVar("_T")
 _CYCLES_PER_GRAPH_LAUNCH = 200_000

@@ -10,10 +10,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from engine_plugin._torch import keep_in_order
-from engine_plugin.ulysses._layout import Layout
-from engine_plugin.ulysses._route import Direction
-from engine_plugin.ulysses._streams import Transfer
+from engine_plugin.collectives.all_to_all._layout import Layout
+from engine_plugin.collectives.all_to_all._route import Direction
+from engine_plugin.collectives.all_to_all._streams import Transfer
+from engine_plugin.common._torch import keep_in_order
 
 # From the name of whatever serves the op, and the arguments of `Ulysses._launch`.
 Start = Callable[[str, Direction, Tensor, Layout, bool, str | None], Transfer]

@@ -9,20 +9,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engine_plugin._tensors import in_memory, require_dense
-from engine_plugin._torch import count_dispatch_modes, is_tracing
+from engine_plugin.collectives._algorithms import BACKEND
+from engine_plugin.collectives.all_to_all import _backend
+from engine_plugin.collectives.all_to_all._agreement import Agreement
+from engine_plugin.collectives.all_to_all._layout import HeadSplit, Layout, checked_head_split
+from engine_plugin.collectives.all_to_all._push import Push
+from engine_plugin.collectives.all_to_all._reference import fp8_saves_bytes
+from engine_plugin.collectives.all_to_all._route import Direction, Route, Routes
+from engine_plugin.collectives.all_to_all._streams import TracedTransfer, Transfer, side_stream, untraced
+from engine_plugin.common._tensors import in_memory, require_dense
+from engine_plugin.common._torch import count_dispatch_modes, is_tracing
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import SetupError, Unsupported
-from engine_plugin.kernels._kernel import DTYPES
-from engine_plugin.strategies._algorithms import BACKEND
-from engine_plugin.ulysses import _backend
-from engine_plugin.ulysses._agreement import Agreement
-from engine_plugin.ulysses._layout import HeadSplit, Layout, checked_head_split
+from engine_plugin.jit._kernel import DTYPES
+from engine_plugin.runtime._device import is_capturing
 from engine_plugin.ulysses._op import TransferOp
-from engine_plugin.ulysses._push import Push
-from engine_plugin.ulysses._reference import fp8_saves_bytes
-from engine_plugin.ulysses._route import Direction, Route, Routes
-from engine_plugin.ulysses._streams import TracedTransfer, Transfer, is_capturing, side_stream, untraced
 
 PUSH = "push"
 

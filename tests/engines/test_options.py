@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from engine_plugin import Config
-from engine_plugin._files import read_yaml
+from engine_plugin.common._files import read_yaml
 from engine_plugin.engines._options import EngineOptions, options_in_variable, parse_options
 
 CONFIGS = Path(__file__).parents[2] / "configs"

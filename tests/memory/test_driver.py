@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from engine_plugin.emulator._driver import HostDriver, live_resources
 from engine_plugin.memory._driver import DriverError
-from engine_plugin.memory._host_driver import HostDriver, live_resources
-from tests.memory.rig import MIB, rig
 from tests.support import device_tensor
+from tests.support.rig import MIB, rig
 
 
 def copy_from_another_thread(ctx):

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
+from engine_plugin.distributed._topology import discover
 from engine_plugin.errors import SetupError
-from engine_plugin.memory._topology import discover
 from engine_plugin.memory._workspace import Workspace, transports_for
-from tests.memory.rig import MIB, emulator_only, flat, held, refuse, rig
 from tests.memory.test_workspace import SIZE, assert_shared, cycle
+from tests.support.rig import MIB, emulator_only, flat, held, refuse, rig
 
 RACK = "ranks_per_host=2,fabric"
 

@@ -7,17 +7,17 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from engine_plugin.distributed._bootstrap import Bootstrap
+from engine_plugin.distributed._topology import discover
+from engine_plugin.emulator._driver import HostDriver, live_resources, multicast_ranges
+from engine_plugin.emulator._pretend import VARIABLE
 from engine_plugin.errors import SetupError
 from engine_plugin.memory import _multicast
-from engine_plugin.memory._bootstrap import Bootstrap
 from engine_plugin.memory._driver import DriverError
-from engine_plugin.memory._host_driver import HostDriver, live_resources, multicast_ranges
 from engine_plugin.memory._multicast import Multicast
-from engine_plugin.memory._pretend import VARIABLE
-from engine_plugin.memory._topology import discover
 from engine_plugin.memory._workspace import Workspace
-from tests.memory.rig import MIB, emulator_only, flat, held, open_files, protection_at, refuse, rig
 from tests.memory.test_workspace import assert_shared
+from tests.support.rig import MIB, emulator_only, flat, held, open_files, protection_at, refuse, rig
 
 MACHINES = {"vmm": "multicast", "fabric": "multicast,fabric,ranks_per_host=2"}
 # As a chunk it would take 6 MiB, which the emulator refuses to bind.

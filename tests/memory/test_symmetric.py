@@ -10,7 +10,7 @@ import torch
 from engine_plugin.errors import SetupError
 from engine_plugin.memory import _symmetric
 from engine_plugin.memory._symmetric import SymmetricMemory, free_unused
-from tests.memory.rig import MIB, emulator_only, held, refuse, rig
+from tests.support.rig import MIB, emulator_only, held, refuse, rig
 
 ON_EACH_TRANSPORT = pytest.mark.parametrize(
     "transport", ["vmm", "ipc", pytest.param("fabric", marks=emulator_only)]

@@ -10,8 +10,8 @@ import pytest
 from engine_plugin.errors import SetupError
 from engine_plugin.memory import _sharing
 from engine_plugin.memory._workspace import TRANSPORTS, Workspace
-from tests.memory.rig import MIB, emulator_only, flat, held, protection_at, refuse, rig
 from tests.support import Ranks
+from tests.support.rig import MIB, emulator_only, flat, held, protection_at, refuse, rig
 
 SIZE = 3 * MIB + 8
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from engine_plugin import Communicator, Config, NormResult, Quant, reference
+from engine_plugin.emulator._pretend import pretence
 from engine_plugin.memory import _cuda_driver
-from engine_plugin.memory._pretend import pretence
 
 _REAL_FACTS = _cuda_driver._facts
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import torch
 
-from engine_plugin.strategies._device import open_driver
+from engine_plugin.runtime._device import open_driver
 
 
 def device_tensor(shape, dtype, kind="plain"):

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine_plugin.kernels._emulator import EmulatedRuntime
+from engine_plugin.emulator._runtime import EmulatedRuntime
 
 _graphs = WeakSet()
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import pytest
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from engine_plugin.kernels import _nvrtc
-from engine_plugin.kernels._sources import sources
+from engine_plugin.jit import _nvrtc
+from engine_plugin.jit._sources import sources
 
 RELEASES = ("12.8", "13.0", "newest")
 

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from engine_plugin import _codecs, reference
-from engine_plugin.kernels._spec import PrologueSpec, Signature
-from engine_plugin.strategies._dispatcher import ALL_REDUCE
-from engine_plugin.strategies._operation import Inputs, Request, Scalars
-from engine_plugin.strategies._selftest import NORM, NORM_SIGNATURE
+from engine_plugin import reference
+from engine_plugin.collectives.all_reduce import _codecs
+from engine_plugin.collectives.all_reduce._dispatcher import ALL_REDUCE
+from engine_plugin.collectives.all_reduce._operation import Inputs, Request, Scalars
+from engine_plugin.collectives.all_reduce._selftest import NORM, NORM_SIGNATURE
+from engine_plugin.collectives.all_reduce._spec import PrologueSpec, Signature
 from tests.support.cases import BF16, assert_same_bits
 from tests.support.simulation import Simulation
 

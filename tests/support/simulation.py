@@ -12,16 +12,16 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from engine_plugin import Config
-from engine_plugin._cache import Cache
-from engine_plugin._files import cache_folder
-from engine_plugin.kernels._emulator import EmulatedRuntime
-from engine_plugin.kernels._launcher import Launcher
-from engine_plugin.memory._host_driver import HostDriver
-from engine_plugin.memory._host_memory import NO_ACCESS, libc
-from engine_plugin.strategies._algorithms import ALGORITHMS
-from engine_plugin.strategies._context import Context
-from engine_plugin.strategies._dispatcher import Dispatcher
-from engine_plugin.strategies._shards import Shards
+from engine_plugin.collectives._algorithms import ALGORITHMS
+from engine_plugin.collectives._context import Context
+from engine_plugin.collectives.all_reduce._dispatcher import Dispatcher
+from engine_plugin.collectives.gather_scatter._dispatcher import Shards
+from engine_plugin.common._cache import Cache
+from engine_plugin.common._files import cache_folder
+from engine_plugin.emulator._driver import HostDriver
+from engine_plugin.emulator._memory import NO_ACCESS, libc
+from engine_plugin.emulator._runtime import EmulatedRuntime
+from engine_plugin.runtime._launcher import Launcher
 
 _streams = itertools.count(1)
 

@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from torch.nn.functional import scaled_dot_product_attention
 
 from engine_plugin import Unsupported
-from engine_plugin.ulysses import Ulysses, _reference
-from engine_plugin.ulysses._layout import split_heads
-from tests.support.cases import BF16, FP16, FP32, be_late, new_communicator
-from tests.support.graphs import graph
-from tests.ulysses.support import (
+from engine_plugin.collectives.all_to_all import _reference
+from engine_plugin.collectives.all_to_all._layout import split_heads
+from engine_plugin.ulysses import Ulysses
+from tests.support.all_to_all import (
     Case,
     assert_same,
     cases,
@@ -21,6 +20,8 @@ from tests.ulysses.support import (
     every_value,
     shared_ulysses,
 )
+from tests.support.cases import BF16, FP16, FP32, be_late, new_communicator
+from tests.support.graphs import graph
 
 BOTH = ("push", "backend")
 
@@ -233,7 +234,7 @@ def replays(ctx):
             with pytest.raises(Unsupported, match="only NCCL"):
                 ulysses.to_heads(x, case.layout, strategy="backend")
         captured.append((case, x, inside, back, recorded))
-    ctx.monkeypatch.setattr("engine_plugin.ulysses._route._MOST_ROUTES", 0)
+    ctx.monkeypatch.setattr("engine_plugin.collectives.all_to_all._route._MOST_ROUTES", 0)
     ulysses._routes._recent.clear()
     for seed, turn in enumerate((1, 0, 0, 1, 1, 0)):
         case, x, inside, back, recorded = captured[turn]

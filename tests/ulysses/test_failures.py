@@ -8,9 +8,10 @@ import torch
 import torch.distributed as dist
 
 from engine_plugin import CollectiveMismatch, CollectiveTimeout, SetupError, Unsupported
-from engine_plugin.ulysses import Layout, Ulysses, _selftest
+from engine_plugin.collectives.all_to_all import _selftest
+from engine_plugin.ulysses import Layout, Ulysses
+from tests.support.all_to_all import Case, assert_same, check_case, shared_ulysses
 from tests.support.cases import BF16, FP16, new_communicator
-from tests.ulysses.support import Case, assert_same, check_case, shared_ulysses
 
 CASE = Case((3, 2), 4)
 

@@ -11,9 +11,9 @@ import torch
 
 from engine_plugin import CollectiveTimeout, SetupError
 from engine_plugin.ulysses import Ulysses, _ulysses
+from tests.support.all_to_all import Case, assert_same, check_case, workspaces
 from tests.support.cases import new_communicator
 from tests.support.graphs import graph
-from tests.ulysses.support import Case, assert_same, check_case, workspaces
 
 CASE = Case((3, 2), 4)
 

@@ -7,8 +7,8 @@ import torch
 
 from engine_plugin import CollectiveTimeout
 from engine_plugin.ulysses import Layout, Ulysses
+from tests.support.all_to_all import Case, assert_same, shared_ulysses
 from tests.support.cases import FP32, new_communicator
-from tests.ulysses.support import Case, assert_same, shared_ulysses
 
 CASE = Case((3, 2), 4, dtype=FP32)
 

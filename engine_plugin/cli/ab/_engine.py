@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from pydantic import Field, PositiveInt
 
-from engine_plugin._files import Options
+from engine_plugin.common._files import Options
 
 Arm = Literal["nccl", "stock", "tpfuse"]
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from engine_plugin.cli._ranks import Rank
 from engine_plugin.cli.bench._cases import DTYPES, HEAD_SIZE, Outputs, Shape, random_values
 from engine_plugin.cli.bench._measure import Call, Mode, Row, measure_calls
+from engine_plugin.collectives._algorithms import BACKEND
+from engine_plugin.collectives.all_to_all._layout import split_heads
+from engine_plugin.collectives.all_to_all._reference import through_fp8
 from engine_plugin.communicator import Communicator
-from engine_plugin.strategies._algorithms import BACKEND
 from engine_plugin.ulysses import Layout, Ulysses
-from engine_plugin.ulysses._layout import split_heads
-from engine_plugin.ulysses._reference import through_fp8
 from engine_plugin.ulysses._ulysses import PUSH
 
 # The baseline, and our "backend" strategy, which has the same all-to-all in the middle.

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from engine_plugin import reference
-from engine_plugin._codecs import CODECS
+from engine_plugin.collectives.all_reduce._codecs import CODECS
 from engine_plugin.communicator import Communicator
 from engine_plugin.quant import Quant
 

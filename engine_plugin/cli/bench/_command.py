@@ -16,8 +16,6 @@ from pydantic import (
     model_validator,
 )
 
-from engine_plugin._files import Options
-from engine_plugin._values import byte_size, word
 from engine_plugin.cli._output import Failure, check_outputs, progress_bar, publish
 from engine_plugin.cli._ranks import Launch, Rank, is_reporter, run_ranks
 from engine_plugin.cli.bench import _report
@@ -25,6 +23,8 @@ from engine_plugin.cli.bench._all_to_all import AllToAllBench
 from engine_plugin.cli.bench._cases import DTYPES, HEAD_SIZE, DtypeName, Op, Shape
 from engine_plugin.cli.bench._measure import Mode, arms_of, measure
 from engine_plugin.cli.bench._sharded import SHARDED_OPS, measure_sharded
+from engine_plugin.common._files import Options
+from engine_plugin.common._values import byte_size, word
 
 Item = TypeVar("Item")
 Several = Annotated[list[Item], Field(min_length=1), AfterValidator(lambda items: list(dict.fromkeys(items)))]

@@ -8,9 +8,9 @@ import torch
 
 from engine_plugin.cli._ranks import Rank
 from engine_plugin.cli.bench._cases import Case, Outputs, Shape
+from engine_plugin.collectives._algorithms import ALGORITHMS, BACKEND, HIERARCHICAL
 from engine_plugin.communicator import Communicator
 from engine_plugin.errors import Unsupported
-from engine_plugin.strategies._algorithms import ALGORITHMS, BACKEND, HIERARCHICAL
 from engine_plugin.tuning._timer import capture, median_seconds
 
 Mode = Literal["graph", "eager"]

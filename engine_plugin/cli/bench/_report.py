@@ -10,7 +10,7 @@ from engine_plugin.cli._output import plot_grid, print_table, size_text
 from engine_plugin.cli.bench._all_to_all import PERMUTED
 from engine_plugin.cli.bench._cases import OP_TITLES
 from engine_plugin.cli.bench._measure import DEFAULT, Row
-from engine_plugin.strategies._algorithms import BACKEND
+from engine_plugin.collectives._algorithms import BACKEND
 from engine_plugin.ulysses._ulysses import PUSH
 
 _STYLES = {

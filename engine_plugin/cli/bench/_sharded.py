@@ -9,8 +9,8 @@ from engine_plugin import reference
 from engine_plugin.cli._ranks import Rank
 from engine_plugin.cli.bench._cases import DTYPES, Outputs, Shape, agrees, random_values
 from engine_plugin.cli.bench._measure import DEFAULT, Mode, Row, measure_calls
+from engine_plugin.collectives._algorithms import BACKEND, SHARD_STRATEGY
 from engine_plugin.communicator import Communicator
-from engine_plugin.strategies._algorithms import BACKEND, SHARD_STRATEGY
 
 SHARDED_OPS = ("gather", "scatter")
 

@@ -11,20 +11,20 @@ from pathlib import Path
 import pynvml
 import torch
 
-from engine_plugin._cache import Cache
-from engine_plugin._files import cache_folder, read_yaml, validated
 from engine_plugin._version import __version__
 from engine_plugin.cli._engines import ENGINES
 from engine_plugin.cli._findings import Finding
 from engine_plugin.cli._ranks import is_reporter, plan_launch
 from engine_plugin.cli.doctor._engines import engine_findings, start_check
 from engine_plugin.cli.doctor._ranks import try_ranks
+from engine_plugin.collectives.all_reduce._launch_configs import size_classes
+from engine_plugin.collectives.all_reduce._spec import KernelSpec, Signature
+from engine_plugin.common._cache import Cache
+from engine_plugin.common._files import cache_folder, read_yaml, validated
 from engine_plugin.config import Config
 from engine_plugin.engines._options import EngineOptions, parse_options
-from engine_plugin.kernels import _nvrtc
-from engine_plugin.kernels._spec import KernelSpec, Signature
-from engine_plugin.strategies import _plan
-from engine_plugin.strategies._launch_configs import size_classes
+from engine_plugin.jit import _nvrtc
+from engine_plugin.tuning import _plan
 
 ARCH_WITHOUT_A_GPU = 90
 

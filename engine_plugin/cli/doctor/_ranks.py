@@ -8,14 +8,14 @@ from engine_plugin.cli._output import Failure
 from engine_plugin.cli._ranks import Launch, Rank, run_ranks
 from engine_plugin.cli.bench._cases import Shape
 from engine_plugin.cli.bench._measure import DEFAULT, measure
+from engine_plugin.collectives._algorithms import ALGORITHMS, BACKEND, HIERARCHICAL
+from engine_plugin.distributed._bootstrap import Bootstrap
+from engine_plugin.distributed._topology import Topology
 from engine_plugin.errors import SetupError
-from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.memory._topology import Topology
 from engine_plugin.memory._workspace import transports_for
-from engine_plugin.strategies._algorithms import ALGORITHMS, BACKEND, HIERARCHICAL
-from engine_plugin.strategies._device import open_driver
-from engine_plugin.strategies._paths import find_paths
-from engine_plugin.strategies._plan import Plan, place_of
+from engine_plugin.runtime._device import open_driver
+from engine_plugin.runtime._paths import find_paths
+from engine_plugin.tuning._plan import Plan, place_of
 
 _LINKS = {
     "nvlink": "NVLink between all GPUs",

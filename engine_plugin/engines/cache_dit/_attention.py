@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engine_plugin._torch import keep_in_order
+from engine_plugin.collectives.all_to_all._layout import HeadSplit, split_heads
+from engine_plugin.collectives.all_to_all._route import Direction
+from engine_plugin.common._torch import keep_in_order
 from engine_plugin.engines.cache_dit._groups import require_active
 from engine_plugin.ulysses import Layout, Transfer
-from engine_plugin.ulysses._layout import HeadSplit, split_heads
 from engine_plugin.ulysses._op import TransferOp
-from engine_plugin.ulysses._route import Direction
 
 Wait = Callable[[], Tensor]
 

@@ -11,15 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from engine_plugin.collectives.all_to_all._layout import HeadSplit
 from engine_plugin.communicator import Communicator
 from engine_plugin.config import Config
+from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.engines._steps import serving_timeout_s
 from engine_plugin.errors import CollectiveError, CollectiveMismatch
-from engine_plugin.memory._bootstrap import Bootstrap
-from engine_plugin.strategies._connect import LEAST_BYTES_PER_RANK
+from engine_plugin.runtime._connect import LEAST_BYTES_PER_RANK
+from engine_plugin.runtime._device import is_capturing
 from engine_plugin.ulysses import Layout, Ulysses
-from engine_plugin.ulysses._layout import HeadSplit
-from engine_plugin.ulysses._streams import is_capturing
 from engine_plugin.ulysses._ulysses import PUSH
 
 _SMALLEST_WORKSPACE = 1 << 20

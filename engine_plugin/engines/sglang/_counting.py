@@ -22,12 +22,12 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
 from sglang.srt.runtime_context import get_parallel
 
+from engine_plugin.collectives._context import PLAN_PREFERS_BACKEND
 from engine_plugin.communicator import Communicator
 from engine_plugin.engines._fusion_report import FusionReport
 from engine_plugin.engines._hooks import around, around_until
 from engine_plugin.engines.sglang import _reasons
 from engine_plugin.engines.sglang._state import logger
-from engine_plugin.strategies._context import PLAN_PREFERS_BACKEND
 
 
 class FusionCounter:

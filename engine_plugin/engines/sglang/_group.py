@@ -13,7 +13,7 @@ from engine_plugin.communicator import Communicator
 from engine_plugin.config import Config
 from engine_plugin.engines._hooks import around
 from engine_plugin.engines.sglang._state import KEY
-from engine_plugin.strategies._backend import Backend
+from engine_plugin.runtime._backend import Backend
 
 _PATHS = ("ca_comm", "pcie_ipc_comm", "pymscclpp_comm", "torch_symm_mem_comm", "pynccl_comm")
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from engine_plugin._operator import NVLS, record_switches
+from engine_plugin.distributed._operator import NVLS, record_switches
 
 _MARK = "SGLANG_RUN_ID"  # SGLang sets this together with that default
 

@@ -11,7 +11,7 @@ import vllm
 from vllm.distributed.device_communicators.flashinfer_all_reduce import destroy_fi_ar_workspace
 from vllm.model_executor.layers import fused_allreduce_gemma_rms_norm as fused
 
-from engine_plugin.strategies._backend import Backend
+from engine_plugin.runtime._backend import Backend
 
 _PATHS = ("fi_ar_comm", "fi_pcie_ipc_ar_comm", "ca_comm", "symm_mem_comm", "pynccl_comm")
 _SWITCHES = ("NCCL_", "VLLM_ALLREDUCE_", "VLLM_FLASHINFER_ALLREDUCE_", "VLLM_NCCL_", "VLLM_USE_NCCL_")

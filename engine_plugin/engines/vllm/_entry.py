@@ -12,7 +12,7 @@ from typing import Any
 
 import vllm
 
-from engine_plugin._operator import record_switches
+from engine_plugin.distributed._operator import record_switches
 from engine_plugin.engines._hooks import around, missing_patch_points, untested_version
 from engine_plugin.engines.vllm import _patch_points
 from engine_plugin.engines.vllm._state import KEY, VERSION_KEY, logger, options_of, store_options

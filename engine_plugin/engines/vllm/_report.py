@@ -14,13 +14,13 @@ from vllm.distributed.device_communicators import flashinfer_all_reduce
 from vllm.distributed.parallel_state import get_pp_group
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
+from engine_plugin.collectives._algorithms import HIERARCHICAL
+from engine_plugin.collectives._context import PLAN_PREFERS_BACKEND
 from engine_plugin.communicator import Communicator
 from engine_plugin.engines._fusion_report import FusionReport
 from engine_plugin.engines._hooks import around_until
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.vllm._fusion import why_fusion_is_off
-from engine_plugin.strategies._algorithms import HIERARCHICAL
-from engine_plugin.strategies._context import PLAN_PREFERS_BACKEND
 
 _FLASHINFER = "flashinfer"
 _NO_REMEDY = "No option changes that."

@@ -20,7 +20,7 @@ import psutil
 import pytest
 import torch
 
-from engine_plugin._operator import _RECORD, NVLS
+from engine_plugin.distributed._operator import _RECORD, NVLS
 from tests.engines.vllm.harness import NEW_TOKENS, ROOT, EngineFailed, wait_until
 from tools.sglang_shims import sglang_shims
 from tools.vllm_shims.vllm_shims import ONE_GPU_OPTIONS

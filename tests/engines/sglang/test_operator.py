@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from engine_plugin._operator import NVLS, turned_off
+from engine_plugin.distributed._operator import NVLS, turned_off
 from tests.engines.sglang import harness
 
 pytestmark = [pytest.mark.engine, harness.cpu_only]

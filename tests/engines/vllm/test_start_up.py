@@ -213,7 +213,7 @@ def test_a_changed_signature_is_refused_or_leaves_vllm_stock(in_vllm, name):
 
 
 def _turned_off_after_vllm_sets_a_variable():
-    from engine_plugin import _operator
+    from engine_plugin.distributed import _operator
 
     def init_device():
         os.environ["NCCL_NVLS_ENABLE"] = "0"

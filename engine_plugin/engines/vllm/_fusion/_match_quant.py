@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from engine_plugin._formats import FP8_GROUP
+from engine_plugin.common._formats import FP8_GROUP
 
 from ._graph import CONVERT, aten, before_float, before_reshapes, has_width, operand, readers, results, value
 

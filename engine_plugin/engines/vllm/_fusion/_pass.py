@@ -10,9 +10,9 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from vllm.compilation.passes.inductor_pass import InductorPass
 
-from engine_plugin._formats import group_size, quantized_layouts
-from engine_plugin._torch import is_known_contiguous
 from engine_plugin._version import __version__
+from engine_plugin.common._formats import group_size, quantized_layouts
+from engine_plugin.common._torch import is_known_contiguous
 
 from . import _graph, _match_norm, _match_quant
 from ._graph import aten, has_width, known_at, readers, same_padding, same_sizes, value

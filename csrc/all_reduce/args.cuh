@@ -1,0 +1,36 @@
+// The arguments of an allreduce, with its prologue and its epilogue.
+#pragma once
+
+#include <common/params.cuh>
+
+namespace tpfuse {
+
+struct AllReduceArgs {
+  const Pack* x;  // the tensor, the MoE rows, or the experts' outputs
+  const void* index;
+  const void* weights;
+  const Pack* shared;
+  const Pack* bias;
+  const void* pre_weight;
+  const Pack* residual;
+  const void* weight;
+  const float* quant_scale;
+  Pack* sum_out;
+  Pack* residual_out;
+  Pack* norm_out;
+  void* quant_out;
+  void* scale_out;
+  const u64* registered;  // null, or a row: where each rank has the memory that holds `x`, then a tag
+  u64 registered_tag;     // a row with another tag is another call's, unless its tag is zero
+  float routed_scale;
+  float eps;
+  float weight_bias;
+  u32 x_rows;  // for MoE: the size of the first dimension of `x`
+  u32 scale_row_stride;
+  u32 scale_column_stride;
+  Chunk chunk;
+};
+
+using AllReduceParams = Params<AllReduceArgs>;
+
+}  // namespace tpfuse

@@ -1,0 +1,22 @@
+// No exchange: a prologue before the backend's allreduce, or a epilogue after it.
+#pragma once
+
+#include <all_reduce/args.cuh>
+#include <common/tile.cuh>
+
+namespace tpfuse {
+
+template <class S>
+struct NoExchange {
+  DEVICE explicit NoExchange(const AllReduceParams&) {}
+
+  template <class Prologue, class Epilogue>
+  DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) const {
+    do {
+      const auto operands = epilogue.prefetch(tile);
+      epilogue.consume(tile, read(prologue, tile), operands, [] {});
+    } while (tile.advance());
+  }
+};
+
+}  // namespace tpfuse

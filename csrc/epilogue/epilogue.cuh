@@ -1,0 +1,139 @@
+// The epilogue: bias, norm, residual, norm and quantisation, each if the spec asks. reference.py defines
+// them. A thread reads its packs of an input before it writes the same packs of an output, so the two may be
+// one tensor.
+#pragma once
+
+#include <common/row_reducer.cuh>
+#include <common/tile.cuh>
+#include <epilogue/quantizer.cuh>
+
+namespace tpfuse {
+
+template <class S>
+class Epilogue {
+  using Dtype = typename S::Dtype;
+  template <class Weight>
+  using Weights = Array<Row<Weight, kLanes<Dtype>>, S::kPacks>;
+
+ public:
+  // What `consume` needs besides the sum. An exchange fetches it before its last wait.
+  struct Operands {
+    Packs<S> bias, residual;
+    Weights<typename S::PreWeight> pre_weight;
+    Weights<typename S::Weight> weight;
+    float quant_scale = 0;
+  };
+
+  DEVICE explicit Epilogue(const AllReduceArgs& args) : args_(args), quantizer_(args) {}
+
+  DEVICE void warm(const Tile<S>& tile) const {
+    if constexpr (S::kResidual) tile.warm(args_.residual);
+    const auto* weight =
+        Row<typename S::Weight, kLanes<Dtype>>::address(args_.weight, tile.column_to_read(0));
+    if constexpr (kNormalizes) ptx::warm_l2(weight, tile.row() == 0);
+  }
+
+  DEVICE Operands prefetch(const Tile<S>& tile) const {
+    Operands operands;
+    if constexpr (S::kResidual) operands.residual = tile.load(args_.residual);
+    if constexpr (kPrefetchesColumns) load_columns(tile, operands);
+    if constexpr (Quantizer<S>::kTakesScale) operands.quant_scale = *args_.quant_scale;
+    return operands;
+  }
+
+  // Calls `deferred_stores` once, at the moment when the exchange's own stores are least in the way.
+  template <class DeferredStores>
+  DEVICE void consume(const Tile<S>& tile, Packs<S> packs, Operands operands,
+                      DeferredStores deferred_stores) {
+    if constexpr (!kPrefetchesColumns) load_columns(tile, operands);
+    if constexpr (S::kBias) add(packs, operands.bias);
+    if constexpr (S::kWritesSum) tile.store(args_.sum_out, packs);
+    if constexpr (S::kPreNorm) packs = normalize<false>(tile, packs, operands.pre_weight, [] {});
+    if constexpr (S::kResidual) add(packs, operands.residual);
+    // Stores share a queue with the norm's shuffles, so they go out while its partial sums travel.
+    const auto stores = [&] {
+      if constexpr (S::kWritesResidual) tile.store(args_.residual_out, packs);
+      deferred_stores();
+    };
+    if constexpr (kNormalizes) {
+      packs = normalize<kPredictsAmax>(tile, packs, operands.weight, stores);
+    } else {
+      stores();
+    }
+    if constexpr (S::kWritesNorm) tile.store(args_.norm_out, packs);
+    if constexpr (S::kQuant != Quant::kNone)
+      quantizer_.write(tile, packs, operands.quant_scale, predicted_amax_, reducer_);
+  }
+
+  DEVICE void finish() const { quantizer_.zero_padding_rows(); }
+
+ private:
+  static constexpr bool kNormalizes = S::kWritesNorm || S::kQuant != Quant::kNone;
+  static constexpr bool kPredictsAmax = Quantizer<S>::kPredictsAmax;
+  // A thread with many packs has many rows too: its weights come from L1, and registers are short.
+  static constexpr bool kPrefetchesColumns = S::kPacks <= 2;
+
+  DEVICE void load_columns(const Tile<S>& tile, Operands& operands) const {
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      const u32 column = tile.column_to_read(v);
+      if constexpr (S::kBias) operands.bias[v] = args_.bias[column];
+      if constexpr (S::kPreNorm) operands.pre_weight[v].load(args_.pre_weight, column);
+      if constexpr (kNormalizes) operands.weight[v].load(args_.weight, column);
+    }
+  }
+
+  static DEVICE void add(Packs<S>& packs, const Packs<S>& addend) {
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      const Pack parts[] = {packs[v], addend[v]};
+      packs[v] = sum_in_order<Dtype, 2>(parts);
+    }
+  }
+
+  // The largest magnitude that the norm would have with a factor of one.
+  template <class Weight>
+  DEVICE u32 weighted_peak(const Tile<S>& tile, const Packs<S>& packs, const Weights<Weight>& weight) const {
+    u32 peak = 0;
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      Values<Dtype> products = widen<Dtype>(packs[v]), weights;
+      UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) {
+        weights[i] = weight[v][i] + args_.weight_bias;
+        products[i] *= weights[i];
+      }
+      peak = max(peak, peak_of(products, weights) & tile.mask(v));
+    }
+    return peak;
+  }
+
+  template <bool kPredicts, class Weight, class Meanwhile>
+  DEVICE Packs<S> normalize(const Tile<S>& tile, Packs<S> packs, const Weights<Weight>& weight,
+                            Meanwhile meanwhile) {
+    Array<u32, S::kPacks> of_packs;
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      const Values<Dtype> values = widen<Dtype>(packs[v]);
+      Array<u32, kLanes<Dtype>> squares;
+      UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) squares[i] = ptx::bits_of(values[i] * values[i]);
+      of_packs[v] = reduce_pairwise<kLanes<Dtype>>(squares.item, Add{}) & tile.mask(v);
+    }
+    u32 peak = 0;
+    const auto own_peak = [&] { return weighted_peak(tile, packs, weight); };
+    const float squares = kPredicts ? reducer_.sum_and_max(of_packs, own_peak, peak, meanwhile)
+                                    : reducer_.sum(of_packs, meanwhile);
+    const float factor = ptx::inverse_square_root(squares / float(S::kHidden) + args_.eps);
+    if constexpr (kPredicts) predicted_amax_ = predict_amax<Dtype>(peak, factor);
+    UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
+      Values<Dtype> values = widen<Dtype>(packs[v]);
+      UNROLL for (u32 i = 0; i < kLanes<Dtype>; ++i) {
+        values[i] = values[i] * factor * (weight[v][i] + args_.weight_bias);
+      }
+      packs[v] = round_to<Dtype>(values);
+    }
+    return packs;
+  }
+
+  const AllReduceArgs& args_;
+  const Quantizer<S> quantizer_;
+  RowReducer<S, S::kPreNorm + kNormalizes + (S::kQuant == Quant::kTokenFp8) + kPredictsAmax> reducer_;
+  u32 predicted_amax_ = 0;
+};
+
+}  // namespace tpfuse

@@ -1,0 +1,51 @@
+"""The strategies that `connect` tries on a group, each with its self-test."""
+
+import torch
+
+from engine_plugin.collectives._algorithms import ALGORITHMS, HIERARCHICAL
+from engine_plugin.collectives._context import Context
+from engine_plugin.collectives.all_reduce._dispatcher import Dispatcher
+from engine_plugin.collectives.all_reduce._launches import Launches
+from engine_plugin.collectives.all_reduce._selftest import AllReduceTests
+from engine_plugin.collectives.gather_scatter._selftest import prepare_shard_test
+from engine_plugin.config import Config
+from engine_plugin.runtime._backend import Backend
+from engine_plugin.runtime._launcher import Launcher
+from engine_plugin.runtime._selftest_runner import SelfTest
+
+SHARDS = "all_gather and reduce_scatter"
+
+
+class AllCandidates:
+    strategies = tuple(ALGORITHMS)
+
+    def __init__(self, device: torch.device, config: Config, backend: Backend) -> None:
+        self._device, self._config, self._backend = device, config, backend
+        self._all_reduce = AllReduceTests()
+
+    def unicast(self, launcher: Launcher) -> dict[str, SelfTest]:
+        needs = {"peer memory"} if self._config.compression == "none" else {"peer memory", "compression"}
+        return self._algorithms(launcher, needs) | self.inside_island(launcher)
+
+    def multicast(self, launcher: Launcher) -> dict[str, SelfTest]:
+        return self._algorithms(launcher, {"multicast"})
+
+    def inside_island(self, launcher: Launcher) -> dict[str, SelfTest]:
+        return {SHARDS: prepare_shard_test(self._context(launcher), launcher)}
+
+    def across_islands(self, launcher: Launcher, between: Backend) -> dict[str, SelfTest]:
+        dispatcher = Dispatcher(self._context(launcher, (HIERARCHICAL,)), between)
+        rank, world = launcher.rank_names[launcher.rank], launcher.world * between.world
+        return self._all_reduce.prepare(dispatcher, Launches(launcher, "none"), rank, world)
+
+    def _algorithms(self, launcher: Launcher, needs: set[str]) -> dict[str, SelfTest]:
+        rows = [row for row in ALGORITHMS.values() if row.needs in needs]
+        names = tuple(row.name for row in rows if row.exact or not self._config.deterministic)
+        dispatcher, launches = (
+            Dispatcher(self._context(launcher, names)),
+            Launches(launcher, self._config.compression),
+        )
+        return self._all_reduce.prepare(dispatcher, launches, launcher.rank, launcher.world)
+
+    def _context(self, launcher: Launcher, admitted: tuple[str, ...] = ()) -> Context:
+        return Context(self._device, self._config, self._backend, launcher, admitted)

@@ -1,0 +1,75 @@
+"""Picking a launch configuration for a message, and cutting it into chunks that fit the workspace."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from engine_plugin.jit import _abi
+from engine_plugin.jit._kernel import LaunchConfig
+from engine_plugin.runtime._header import Header
+
+# Up to this many threads per SM, each can have the registers to hold a pack from all ranks and all experts.
+THREADS_PER_SM = 512
+# A control warp's registers count too, which matters in the smallest blocks.
+MOST_CONTROL_WARPS = 6
+
+
+class SizeClass(NamedTuple):
+    launch_config: LaunchConfig
+    packs_per_sm: float  # it is for messages up to this size
+
+
+class Cut(NamedTuple):
+    """One launch of a message."""
+
+    launch_config: LaunchConfig
+    grid: int
+    chunk: _abi.Chunk
+    header: Header
+    counted_bytes: int
+
+
+def launch_config(
+    threads: int, packs: int, blocks_per_row: int = 1, loops: bool = False, control_warp: bool = False
+) -> LaunchConfig:
+    blocks_per_sm = min(max(THREADS_PER_SM // threads, 1), MOST_CONTROL_WARPS if control_warp else 16)
+    return LaunchConfig(threads, packs, blocks_per_row, blocks_per_sm, loops, control_warp)
+
+
+# For a message with no rows of its own, pushed into Lamport buffers.
+PLAIN_PUSH_CLASSES = (
+    SizeClass(launch_config(128, 1, control_warp=True), 256),
+    SizeClass(launch_config(256, 2, control_warp=True), 1024),
+    SizeClass(launch_config(256, 4, loops=True), math.inf),
+)
+
+
+def cut(
+    classes: Sequence[SizeClass],
+    sms: int,
+    packs: int,
+    row_packs: int,
+    rows_that_fit: Callable[[int], int],
+    header: Header,
+    counted_bytes: int,
+) -> Iterator[Cut]:
+    """Even an empty message has one chunk, so that the ranks compare their headers.
+
+    It takes the first class that is meant for its size and whose blocks are sure to be resident together. The
+    last class takes any size. With a `row_packs` of 0, a row is as wide as a block.
+    """
+    for config, packs_per_sm in classes:
+        width = row_packs or config.threads * config.packs
+        rows, blocks = max(-(-packs // width), 1), min(sms * config.blocks_per_sm, _abi.MAX_BLOCKS)
+        if packs <= packs_per_sm * sms and (config.loops or rows * config.blocks_per_row <= blocks):
+            break
+    chunks = -(-rows // rows_that_fit(width))
+    for number in range(chunks):
+        first, end = rows * number // chunks, rows * (number + 1) // chunks
+        yield Cut(
+            config,
+            min(end - first, blocks // config.blocks_per_row) * config.blocks_per_row,
+            _abi.Chunk(packs, first, end - first, rows),
+            header._replace(digest=Header.digest_of(header.digest, config, first, end)),
+            0 if number else counted_bytes,
+        )

@@ -1,0 +1,1 @@
+"""Allreduce, with its MoE prologues and its norm and quantisation epilogues."""

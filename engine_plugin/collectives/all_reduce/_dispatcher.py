@@ -1,0 +1,314 @@
+"""Serving one call: pick a route, then run a kernel, the backend, or the general path.
+
+All ranks must pick one route, so it follows only from what they share. Ranks may differ in a call's options,
+and so in the kernels that they have loaded, but they share its header. Whether a captured call is fused
+therefore depends on the headers of earlier eager calls. A rank that then lacks the kernel for its own options
+does the local steps in torch, around an unfused kernel that sends what the fused one would.
+"""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
+
+from torch import Tensor
+
+from engine_plugin.collectives._algorithms import (
+    ALGORITHMS,
+    BACKEND,
+    COMPRESSED,
+    HIERARCHICAL,
+    LOCAL,
+    STRATEGIES,
+)
+from engine_plugin.collectives._context import PLAN_PREFERS_BACKEND, Context
+from engine_plugin.collectives.all_reduce import _buffers
+from engine_plugin.collectives.all_reduce._buffers import Outputs
+from engine_plugin.collectives.all_reduce._codecs import row_width
+from engine_plugin.collectives.all_reduce._hierarchy import Hierarchy
+from engine_plugin.collectives.all_reduce._in_torch import InTorch
+from engine_plugin.collectives.all_reduce._kernel_call import KernelCall, PaddedRowsCall
+from engine_plugin.collectives.all_reduce._launches import Launches
+from engine_plugin.collectives.all_reduce._operation import (
+    Inputs,
+    Operation,
+    Request,
+    Scalars,
+    as_floats,
+    as_plain,
+    examine,
+)
+from engine_plugin.collectives.all_reduce._spec import EpilogueSpec, Signature
+from engine_plugin.common._formats import Layout
+from engine_plugin.common._tensors import plain_key
+from engine_plugin.errors import Unsupported
+from engine_plugin.runtime._backend import Backend
+from engine_plugin.runtime._graphs import Registry
+
+_log = logging.getLogger("tpfuse")
+
+ALL_REDUCE = Request("all_reduce")
+_GENERAL = "general"  # reference.py for the prologue and the epilogue, around a plain allreduce
+_UNSEEN = "first seen under capture"
+_REMEMBERED_OPERATIONS = 4096
+# The other modes are "eager", and "symmetric": eager, with an input that the peers can read in place.
+_CAPTURED = ("graph", "registered")
+
+
+class _Route(NamedTuple):
+    strategy: str
+    reason: str = ""  # why it is a fallback
+    kernel: KernelCall | None = None  # for an exchange
+    claims: bool = False  # whether the peers read its input in place
+    before: KernelCall | None = None  # the prologue, before the backend
+    after: KernelCall | None = None  # the epilogue, after the backend
+    in_torch: bool = False  # whether torch does the prologue and the epilogue
+
+
+class Dispatcher:
+    """`between_islands` is given if the context's launcher reaches only this rank's island."""
+
+    def __init__(self, context: Context, between_islands: Backend | None = None) -> None:
+        self.context, self.device, launcher = context, context.device, context.launcher
+        self.launches = None if launcher is None else Launches(launcher, context.config.compression)
+        self.hierarchy = (
+            Hierarchy(launcher, between_islands, self.device) if launcher and between_islands else None
+        )
+        self.algorithms = tuple(name for name in context.admitted if name in ALGORITHMS)
+        self.symmetric: Registry | None = None  # set once there is symmetric memory
+        self.methods, self.fallbacks = context.methods, context.fallbacks
+        self._enter_stream = context.enter_stream if launcher is None else launcher.runtime.enter_stream
+        self._in_torch = InTorch(self.device)
+        self._loaded: set[Signature] = set()
+        self._seen_headers: set[object] = set()
+        self._operations: dict[object, Operation] = {}
+
+    def load(self, *signatures: Signature) -> None:
+        """Load all that any later call of these signatures may need, under capture too.
+
+        Every rank must load signatures with the same headers.
+        """
+        self._load(*signatures)
+        self._seen_headers.update(map(_header_facts, signatures))
+
+    def _load(self, *signatures: Signature) -> None:
+        if self.launches is not None:
+            kernels = [(signature, exchange) for signature in signatures for exchange in self.algorithms]
+            local = [part for signature in signatures for part in _around_backend(signature) if part]
+            self.launches.load(kernels + [(part, LOCAL) for part in local])
+            self._loaded.update(signatures)
+
+    def run(
+        self,
+        request: tuple[Any, ...],
+        inputs: tuple[Any, ...],
+        scalars: tuple[Any, ...],
+        out: Mapping[str, Tensor] | None,
+        strategy: str | None,
+    ) -> Outputs:
+        """Takes a Request, Inputs and Scalars, or plain tuples like them, which are quicker to make."""
+        if (key := plain_key(request, inputs)) is None:
+            inputs = as_plain(request[0], inputs, self.device)
+            key = plain_key(request, inputs)
+        if (operation := self._operations.get(key)) is None:
+            operation = examine(Request(*request), Inputs(*inputs), self.device)
+            if len(self._operations) >= _REMEMBERED_OPERATIONS:
+                self._operations.clear()
+            if key is not None:
+                self._operations[key] = operation
+        routed_scale, eps, weight_bias = scalars
+        if not (type(routed_scale) is type(eps) is type(weight_bias) is float):
+            scalars = as_floats(scalars)
+        method = request[0]
+        given = (
+            None if out is None else _buffers.take_out(operation, out, self.device, method.endswith("_norm"))
+        )
+
+        mode, registry, buffers = "eager", None, given
+        if self._enter_stream():
+            registry = (
+                self.context.graphs.open_registry if operation.signature.prologue.kind == "tensor" else None
+            )
+            mode = "graph" if registry is None else "registered"
+        if self.symmetric is not None and _is_symmetric(self.symmetric, operation, inputs[0]):
+            mode, registry = "symmetric" if mode == "eager" else "registered", self.symmetric
+            # Whether a rank sums in place is its own affair, and must not decide how the peers read.
+            buffers = given and [None if b is None or _buffers.overlap(b, inputs[0]) else b for b in given]
+        route = operation.routes.get((mode, strategy)) or self._route(operation, mode, strategy)
+        if not route.claims:
+            registry = None
+        if route.kernel is not None and not route.in_torch:
+            results = route.kernel.run(inputs, scalars, buffers, registry)
+        else:
+            results = self._in_steps(
+                operation, route, _detached(inputs), Scalars(*scalars), given, registry, strategy
+            )
+        self.methods[method] += 1
+        if route.reason:
+            self.fallbacks[route.reason] += 1
+        return results if out is None or given is None else _buffers.deliver(results, given, out)
+
+    def _route(self, operation: Operation, mode: str, forced: str | None) -> _Route:
+        signature, obstacle = operation.signature, operation.obstacle
+        if forced is not None and forced not in STRATEGIES:
+            raise Unsupported(f"strategy {forced!r} is unknown; the strategies are {', '.join(STRATEGIES)}")
+        if forced not in (None, BACKEND) and (obstacle or forced not in self.context.admitted):
+            raise Unsupported(
+                f"strategy {forced} cannot serve this call: {obstacle or 'it was not admitted on this group'}"
+            )
+        if signature.hidden and (obstacle or self.launches is None):
+            return _Route(_GENERAL, obstacle or "no kernels", in_torch=True)
+        # The plain kernels are loaded at set-up, wherever an exchange can run.
+        if signature.hidden and mode in _CAPTURED:
+            is_seen = _header_facts(signature) in self._seen_headers
+            if not is_seen or signature not in self._loaded:
+                _log.warning(
+                    "tpfuse: a call was captured with no eager call like it before, so it is not fused"
+                )
+                route = self._choose(operation, mode, forced, True) if is_seen else _Route(_GENERAL)
+                return route._replace(reason=_UNSEEN, in_torch=True)
+        elif signature.hidden and signature not in self._loaded:
+            self._load(signature)
+        route = operation.routes[mode, forced] = self._choose(operation, mode, forced, False)
+        # Only now, since the peers know nothing of a call that was refused.
+        self._seen_headers.add(_header_facts(signature))
+        return route
+
+    def _choose(self, operation: Operation, mode: str, forced: str | None, unfused: bool) -> _Route:
+        if forced == COMPRESSED and not self._compresses(operation):
+            return self._choose(operation, mode, None, unfused)._replace(reason="coding would save no bytes")
+        if forced or operation.obstacle or self.context.plan is None:
+            route = self._build(operation, mode, forced or BACKEND, unfused)
+            return route._replace(reason="" if forced else operation.obstacle or "no peer memory")
+        usable = {*self.context.admitted, *[BACKEND] * self.context.backend_competes}
+        if operation.nbytes < self.context.config.compression_min_bytes or not self._compresses(operation):
+            usable.discard(COMPRESSED)
+        kind, line = kind_of(operation.signature), "registered" if mode == "symmetric" else mode
+        for name in [
+            COMPRESSED,
+            *self.context.plan.preferences(kind, line, operation.nbytes),
+            *self.context.admitted,
+        ]:
+            with suppress(Unsupported):
+                if name in usable:
+                    route = self._build(operation, mode, name, unfused)
+                    return route._replace(reason=PLAN_PREFERS_BACKEND * (name == BACKEND))
+        return self._build(operation, mode, BACKEND, unfused)._replace(
+            reason="a row does not fit the workspace"
+        )
+
+    def _compresses(self, operation: Operation) -> bool:
+        dtype, width = operation.signature.dtype, row_width(operation.shape)
+        return self.launches is not None and self.launches.compresses(dtype, width)
+
+    def _build(self, operation: Operation, mode: str, strategy: str, unfused: bool) -> _Route:
+        if strategy in ALGORITHMS:
+            claims = mode in ("registered", "symmetric") and ALGORITHMS[strategy].reads_in_place
+            return _Route(strategy, kernel=self._kernel_call(operation, strategy, unfused), claims=claims)
+        self.context.require_backend(mode in _CAPTURED)
+        if unfused:
+            return _Route(strategy)
+        prologue, epilogue = _around_backend(operation.signature)
+        total = _only_the_sum(operation)
+        return _Route(
+            strategy,
+            before=prologue
+            and self._kernel_call(replace(operation, signature=prologue, layouts=total), LOCAL),
+            after=epilogue and self._kernel_call(replace(operation, signature=epilogue), LOCAL),
+        )
+
+    def _kernel_call(self, operation: Operation, exchange: str, unfused: bool = False) -> KernelCall:
+        kernels = cast(Launches, self.launches)  # without them, no route has a kernel
+        launches = kernels.of(operation.signature, exchange, operation.shape, unfused)
+        if unfused:
+            operation = replace(operation, layouts=_only_the_sum(operation), places=[0])
+        if padding := kernels.row_padding(operation.signature, exchange, operation.shape):
+            return PaddedRowsCall(operation, launches, self.device, padding)
+        return KernelCall(operation, launches, self.device)
+
+    def _in_steps(
+        self,
+        operation: Operation,
+        route: _Route,
+        inputs: Inputs,
+        scalars: Scalars,
+        given: Outputs | None,
+        registry: Registry | None,
+        forced: str | None,
+    ) -> Outputs:
+        """The prologue, the sum and the epilogue, each on its own."""
+        if route.in_torch:
+            partial = self._in_torch.prologue(inputs, scalars)
+        else:
+            partial = inputs.x if route.before is None else cast(Tensor, route.before.run(inputs, scalars)[0])
+
+        if route.kernel is not None:
+            total = cast(Tensor, route.kernel.run(Inputs(partial), scalars, None, registry)[0])
+        elif route.strategy == _GENERAL:
+            total = cast(Tensor, self.run(ALL_REDUCE, Inputs(partial), Scalars(), None, forced)[0])
+            self.methods[ALL_REDUCE.method] -= 1
+        elif route.strategy == HIERARCHICAL:
+            total = cast(Hierarchy, self.hierarchy).all_reduce(partial)
+        else:
+            self.context.backend_traffic.update(calls=1, bytes=operation.nbytes)
+            if fused := self._backends_own_norm(operation.signature.epilogue, partial, inputs, scalars):
+                return [None, fused[1], fused[0], None, None]
+            is_exact = self.context.config.deterministic and partial.is_floating_point()
+            total = (
+                self.context.backend.exact_all_reduce(partial)
+                if is_exact
+                else self.context.backend.all_reduce(partial)
+            )
+
+        if route.in_torch:
+            return self._in_torch.epilogue(operation, total, inputs, scalars)
+        if route.after is None:
+            return [total, None, None, None, None]
+        return route.after.run(inputs._replace(x=total.contiguous()), scalars, given)
+
+    def _backends_own_norm(
+        self, epilogue: EpilogueSpec, partial: Tensor, inputs: Inputs, scalars: Scalars
+    ) -> tuple[Tensor, Tensor] | None:
+        usual = EpilogueSpec(frozenset({"residual", "norm"}), residual=True, weight=partial.dtype)
+        if epilogue != usual or scalars.weight_bias or self.context.config.deterministic:
+            return None
+        assert inputs.residual is not None and inputs.weight is not None
+        return self.context.backend.all_reduce_norm(partial, inputs.residual, inputs.weight, scalars.eps)
+
+    def take_bad_token(self, synchronize: bool) -> int | None:
+        """A token whose MoE index was out of range, if there was one since the last look."""
+        if synchronize and (token := self._in_torch.take_bad_token()) is not None:
+            return token
+        return None if self.launches is None else self.launches.launcher.take_bad_token()
+
+
+def kind_of(signature: Signature) -> str:
+    """What a plan calls it."""
+    return "moe" if signature.prologue.kind != "tensor" else "fused" if signature.hidden else "plain"
+
+
+def _is_symmetric(symmetric: Registry, operation: Operation, x: Tensor) -> bool:
+    is_tensor = operation.signature.prologue.kind == "tensor"
+    return is_tensor and symmetric.claim(x.data_ptr(), x.nbytes, True) is not None
+
+
+def _header_facts(signature: Signature) -> object:
+    """What the ranks compare of a signature."""
+    return signature.dtype, signature.hidden, signature.prologue.kind, signature.epilogue != EpilogueSpec()
+
+
+def _only_the_sum(operation: Operation) -> list[tuple[int, Layout]]:
+    return [(0, Layout(tuple(operation.shape), operation.signature.dtype))]
+
+
+def _detached(inputs: tuple[Any, ...]) -> Inputs:
+    """Through torch's own steps a result would get a gradient, and a wrong one."""
+    return Inputs._make([t.detach() if t is not None and t.requires_grad else t for t in inputs])
+
+
+def _around_backend(signature: Signature) -> tuple[Signature | None, Signature | None]:
+    """The kernels that run before and after the backend's allreduce, where there is work for them."""
+    dtype, hidden, prologue, epilogue = signature
+    before = Signature(dtype, hidden, prologue) if prologue.kind != "tensor" else None
+    return before, Signature(dtype, hidden, epilogue=epilogue) if epilogue != EpilogueSpec() else None

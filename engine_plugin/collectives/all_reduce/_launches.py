@@ -1,0 +1,110 @@
+"""Turning an operation and an exchange into launches. Only facts that all ranks share go into them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import torch
+
+from engine_plugin.collectives._algorithms import ALGORITHMS, COMPRESSED, LOCAL
+from engine_plugin.collectives._chunks import SizeClass, cut
+from engine_plugin.collectives.all_reduce import _codecs, _launch_configs
+from engine_plugin.collectives.all_reduce._spec import EpilogueSpec, KernelSpec, Signature
+from engine_plugin.errors import Unsupported
+from engine_plugin.jit import _abi
+from engine_plugin.jit._kernel import PACK_BYTES, LaunchConfig
+from engine_plugin.runtime._header import Header
+from engine_plugin.runtime._launcher import Launch, Launcher
+
+# A launch numbers its packs in 32 bits.
+_LARGEST_LOCAL_PACKS = 1 << 30
+
+
+class Launches:
+    def __init__(self, launcher: Launcher, codec: str) -> None:
+        self.launcher, self.codec = launcher, codec
+
+    def compresses(self, dtype: torch.dtype, width: int = _codecs.BLOCK) -> bool:
+        return self.codec in _codecs.CODECS and _codecs.saves_bytes(self.codec, dtype, width)
+
+    def row_padding(self, signature: Signature, exchange: str, shape: Sequence[int]) -> int:
+        """The zeros that each row needs at its end, since a plain kernel would code across rows."""
+        if exchange != COMPRESSED or signature.hidden or math.prod(shape[:-1]) == 1:
+            return 0
+        return _codecs.row_padding(self.codec, shape[-1])
+
+    def _spec(self, signature: Signature, exchange: str, launch_config: LaunchConfig) -> KernelSpec:
+        world = 1 if exchange == LOCAL else self.launcher.world
+        return KernelSpec(
+            signature, exchange, world, launch_config, self.codec if exchange == COMPRESSED else ""
+        )
+
+    def _classes(self, signature: Signature, exchange: str) -> list[SizeClass]:
+        return _launch_configs.size_classes(signature, exchange, self.launcher.has_clusters)
+
+    def _unfused_variants(self, signature: Signature, exchange: str) -> list[KernelSpec]:
+        if not signature.hidden or exchange == LOCAL:
+            return []
+        launch_configs = _launch_configs.peer_launch_configs(signature, exchange, self.launcher.has_clusters)
+        return [self._spec(_unfused(signature), exchange, launch_config) for launch_config in launch_configs]
+
+    def load(self, kernels: Iterable[tuple[Signature, str]]) -> None:
+        """Load every variant of these signatures and exchanges, so that no later call has to."""
+        specs: list[KernelSpec] = []
+        for signature, exchange in kernels:
+            if exchange != COMPRESSED or self.compresses(signature.dtype, signature.hidden or _codecs.BLOCK):
+                specs += [
+                    self._spec(signature, exchange, config)
+                    for config, _ in self._classes(signature, exchange)
+                ]
+                specs += self._unfused_variants(signature, exchange)
+        self.launcher.load_ahead(specs)
+
+    def fits(self, signature: Signature, exchanges: Iterable[str]) -> bool:
+        """Whether each of these exchanges has room for one row."""
+        room = self.launcher.buffer_packs, signature.row_packs, self.launcher.world
+        return all(ALGORITHMS[exchange].rows_that_fit(*room) > 0 for exchange in exchanges)
+
+    def of(
+        self, signature: Signature, exchange: str, shape: Sequence[int], unfused: bool = False
+    ) -> list[Launch]:
+        """Those of an allreduce whose sum has this shape.
+
+        `unfused` ones only sum a tensor, but the peers cannot tell them from the signature's own.
+        """
+        values = torch.Size(shape).numel()
+        nbytes = values * signature.dtype.itemsize
+        padding = self.row_padding(signature, exchange, shape) * math.prod(shape[:-1])
+        packs = -(-(values + padding) * signature.dtype.itemsize // PACK_BYTES)
+        if exchange == LOCAL and not packs:
+            return []
+        operation = signature.prologue.kind if signature.prologue.kind != "tensor" else "all_reduce"
+        counted_as = 0 if exchange == LOCAL else self.launcher.strategies.index(exchange)
+        header = Header.of(
+            operation, counted_as, signature.dtype, values, tuple(shape), signature.epilogue != EpilogueSpec()
+        )
+        signature = signature if packs else Signature(signature.dtype)
+        classes, fit = self._classes(signature, exchange), partial(self._rows_that_fit, exchange)
+        compiled = _unfused(signature) if unfused else signature
+        return [
+            self.launcher.prepare(
+                self._spec(compiled, exchange, each.launch_config),
+                each.grid,
+                _abi.AllReduceArgs(chunk=each.chunk),
+                each.header,
+                each.counted_bytes,
+            )
+            for each in cut(classes, self.launcher.sms, packs, signature.row_packs, fit, header, nbytes)
+        ]
+
+    def _rows_that_fit(self, exchange: str, row_packs: int) -> int:
+        if exchange == LOCAL:
+            return _LARGEST_LOCAL_PACKS // row_packs
+        rows = ALGORITHMS[exchange].rows_that_fit(self.launcher.buffer_packs, row_packs, self.launcher.world)
+        if rows < 1:
+            raise Unsupported(f"{exchange} cannot fit one row in the workspace; raise workspace_bytes")
+        return rows
+
+
+def _unfused(signature: Signature) -> Signature:
+    return Signature(signature.dtype, signature.hidden)

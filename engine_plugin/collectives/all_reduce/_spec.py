@@ -1,0 +1,96 @@
+"""What names one compiled kernel of the allreduce family."""
+
+from typing import NamedTuple
+
+import torch
+
+from engine_plugin.collectives._algorithms import ALGORITHMS, LOCAL
+from engine_plugin.common._formats import SCALE_TILE_ROWS
+from engine_plugin.jit._kernel import DTYPES, PACK_BYTES, Kernel, LaunchConfig, class_name, entry_point
+
+
+class PrologueSpec(NamedTuple):
+    kind: str = "tensor"  # or "moe_finalize", or "moe_reduce"
+    top_k: int = 0
+    wide_index: bool = False
+    weights: torch.dtype | None = None
+    shared: bool = False
+
+
+class EpilogueSpec(NamedTuple):
+    outputs: frozenset[str] = frozenset({"sum"})  # of "sum", "residual", "norm" and "quant"
+    bias: bool = False
+    pre_weight: torch.dtype | None = None
+    residual: bool = False
+    weight: torch.dtype | None = None
+    quant: str = ""
+    layout: str = ""
+
+    @property
+    def normalizes(self) -> bool:
+        return self.weight is not None or self.pre_weight is not None
+
+
+class Signature(NamedTuple):
+    """All that a call fixes at compile time. The token count is not part of it."""
+
+    dtype: torch.dtype
+    hidden: int = 0  # 0 for a plain allreduce, which sees no rows
+    prologue: PrologueSpec = PrologueSpec()
+    epilogue: EpilogueSpec = EpilogueSpec()
+
+    @property
+    def row_packs(self) -> int:
+        return self.hidden * self.dtype.itemsize // PACK_BYTES
+
+
+class KernelSpec(NamedTuple):
+    signature: Signature
+    exchange: str  # a header in csrc/all_reduce/
+    world: int
+    launch_config: LaunchConfig
+    codec: str = ""  # of the compressed exchange
+
+    def kernel(self) -> Kernel:
+        (dtype, hidden, prologue, epilogue), exchange = self.signature, self.exchange
+        stages = [
+            "" if prologue.kind == "tensor" else prologue.kind,
+            "local" if exchange == LOCAL else exchange,
+            self.codec,
+            "norm" if epilogue.normalizes else "",
+            epilogue.quant,
+        ]
+        types = {
+            "Dtype": dtype,
+            "ExpertWeight": prologue.weights,
+            "PreWeight": epilogue.pre_weight,
+            "Weight": epilogue.weight,
+        }
+        members: dict[str, str | int] = {
+            **{name: DTYPES[value or dtype] for name, value in types.items()},
+            **({"Codec": f"{self.codec.title()}Codec"} if self.codec else {}),
+            "Hidden": hidden,
+            "TopK": prologue.top_k,
+            "WideIndex": prologue.wide_index,
+            "Weighted": prologue.weights is not None,
+            "Shared": prologue.shared,
+            "Bias": epilogue.bias,
+            "PreNorm": epilogue.pre_weight is not None,
+            "Residual": epilogue.residual,
+            **{f"Writes{name.title()}": name in epilogue.outputs for name in ("sum", "residual", "norm")},
+            "Quant": f"Quant::k{class_name(epilogue.quant or 'none')}",
+            "ScaleTileRows": SCALE_TILE_ROWS.get(epilogue.layout, 1),
+            "PackedScales": epilogue.layout == "ue8m0",
+        }
+        exchange_class = "NoExchange" if exchange == LOCAL else ALGORITHMS[exchange].kernel
+        return entry_point(
+            "_".join(["tpfuse", *filter(None, stages), DTYPES[dtype].lower()]),
+            (f"prologue/{prologue.kind}", f"all_reduce/{exchange}", "all_reduce/kernel"),
+            f"all_reduce<Spec, {class_name(prologue.kind)}Prologue<Spec>, {exchange_class}<Spec>>",
+            "AllReduceParams",
+            self.world,
+            self.launch_config,
+            members,
+            # Only a norm makes the blocks of a row exchange data.
+            cluster=self.launch_config.blocks_per_row if epilogue.normalizes else 1,
+        )

@@ -1,0 +1,1 @@
+"""The all-to-all behind `engine_plugin.ulysses`."""

@@ -1,0 +1,1 @@
+"""All-gather and reduce-scatter."""

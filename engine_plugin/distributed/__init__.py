@@ -1,0 +1,1 @@
+"""Votes, process groups and topology, and passing descriptors between ranks."""

@@ -1,1 +1,0 @@
-"""Internal: compiling, caching and launching the kernels of csrc/, on a GPU or in the emulator."""

@@ -1,0 +1,87 @@
+"""The "backend" strategy: the process group's own collectives, or, in a subclass, an engine's."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from engine_plugin import reference
+from engine_plugin.distributed._bootstrap import Bootstrap
+from engine_plugin.distributed._groups import subgroup
+
+# Bounds the memory that an exact sum takes: this many values at a time.
+_EXACT_CHUNK = 1 << 25
+
+
+class Backend:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.group = group
+        self.world = dist.get_world_size() if group is None else group.size()
+        self.capturable = self.world == 1 or "nccl" in dist.get_backend_config(group)
+
+    def identity(self) -> object:
+        """What decides this backend's speed. A tuned plan is reused only while it stays the same."""
+        return type(self).__qualname__, torch.__version__
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum, in a tensor of its own. `x` is contiguous."""
+        total = x.clone()
+        self.all_reduce_in_place(total)
+        return total
+
+    def all_reduce_in_place(self, x: Tensor) -> None:
+        if self.world > 1:
+            dist.all_reduce(x, group=self.group)
+
+    def all_gather(self, x: Tensor, dim: int) -> Tensor:
+        """As bytes, since no backend knows every dtype."""
+        shards = x.new_empty((self.world, x.numel()))
+        if x.numel():
+            own = x.contiguous().as_strided((x.numel(),), (1,))
+            dist.all_gather(list(shards.view(torch.uint8)), own.view(torch.uint8), group=self.group)
+        return shards.view(self.world, *x.shape).movedim(0, dim).flatten(dim, dim + 1).contiguous()
+
+    def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
+        shards = self._shards_of(x, dim)
+        total = torch.empty_like(shards[0])
+        if total.numel():
+            dist.reduce_scatter(total, list(shards), group=self.group)
+        return total
+
+    def exact_reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
+        """The backend only moves the data, which is then added in rank order."""
+        shards = self._shards_of(x, dim)
+        received = torch.empty_like(shards)
+        dist.all_to_all_single(received, shards, group=self.group)
+        return reference.all_reduce(list(received))
+
+    def _shards_of(self, x: Tensor, dim: int) -> Tensor:
+        return torch.unflatten(x, dim, (self.world, x.shape[dim] // self.world)).movedim(dim, 0).contiguous()
+
+    def all_reduce_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor] | None:
+        """The norm and the new residual, if the backend has a fused call that takes these."""
+        return None
+
+    def capture(self) -> AbstractContextManager[object]:
+        """What the backend's calls need around a graph capture."""
+        return nullcontext()
+
+    @contextmanager
+    def among(self, members: Sequence[int], device: torch.device) -> Iterator["Backend"]:
+        """Collective. A backend for each part of a partition of the ranks; `members` is this rank's part."""
+        with subgroup(Bootstrap(self.group, device), members, device) as part:
+            yield Backend(part.group)
+
+    def exact_all_reduce(self, x: Tensor) -> Tensor:
+        """Each rank adds up one shard, for all to collect."""
+        total = torch.empty_like(x)
+        for start in range(0, x.numel(), _EXACT_CHUNK):
+            part = x.view(-1)[start : start + _EXACT_CHUNK]
+            shards = torch.nn.functional.pad(part, (0, -len(part) % self.world))
+            sums = self.all_gather(self.exact_reduce_scatter(shards, 0), 0)
+            total.view(-1)[start : start + len(part)] = sums[: len(part)]
+        return total

@@ -1,0 +1,218 @@
+"""Setting up a group. Every step ends in a vote, so all ranks get the same kind of result."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+import torch
+
+from engine_plugin.config import Config
+from engine_plugin.distributed._bootstrap import Bootstrap
+from engine_plugin.distributed._groups import subgroup
+from engine_plugin.distributed._topology import Topology
+from engine_plugin.errors import SetupError
+from engine_plugin.jit._abi import MAX_RANKS
+from engine_plugin.jit._runtime import Runtime
+from engine_plugin.runtime import _selftest_runner
+from engine_plugin.runtime._backend import Backend
+from engine_plugin.runtime._device import Device
+from engine_plugin.runtime._launcher import Launcher
+from engine_plugin.runtime._link_search import CompileError, LinkSearch
+from engine_plugin.runtime._paths import Paths, find_paths
+from engine_plugin.runtime._peer_link import PeerLink
+from engine_plugin.runtime._registration import GraphRegistry
+from engine_plugin.runtime._selftest_runner import SelfTest
+from engine_plugin.runtime._trial import Trials
+
+# A workspace holds flags for each rank, and four buffers with a row from each.
+LEAST_BYTES_PER_RANK = 128 << 10
+
+
+class Candidates(Protocol):
+    """The strategies that the collectives offer. Each method compiles some, and returns their self-tests."""
+
+    strategies: tuple[str, ...]  # all that the kernels count
+
+    def unicast(self, launcher: Launcher) -> Mapping[str, SelfTest]: ...
+    def multicast(self, launcher: Launcher) -> Mapping[str, SelfTest]: ...
+    def inside_island(self, launcher: Launcher) -> Mapping[str, SelfTest]: ...
+    def across_islands(self, launcher: Launcher, between: Backend) -> Mapping[str, SelfTest]: ...
+
+
+MakeCandidates = Callable[[torch.device, Config, Backend], Candidates]
+
+
+@dataclass(frozen=True)
+class Connection:
+    device: Device
+    paths: Paths
+    link: PeerLink  # of the whole group, or of this rank's island
+    admitted: tuple[str, ...]
+    refused: dict[str, str]
+    warnings: list[str]
+    resources: ExitStack
+    registry: GraphRegistry | None = None
+    between_islands: Backend | None = None  # joins the ranks that have the same place in their islands
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """The backend serves every call."""
+
+    reason: str
+    paths: Paths | None = None
+    launcher: Launcher | None = None  # for the kernels before and after the backend
+    refused: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    resources: ExitStack = field(default_factory=ExitStack)
+
+
+def connect(
+    bootstrap: Bootstrap,
+    device: torch.device,
+    config: Config,
+    backend: Backend,
+    make_candidates: MakeCandidates,
+    is_trial: bool = False,
+) -> Connection | Fallback:
+    """Collective. Close the result's `resources` when done. It raises only for what the user must mend."""
+    if device.type == "cpu" and not config.emulate:
+        return Fallback("the device is a CPU, and emulate is off")
+
+    def open_device() -> tuple[Device, Runtime]:
+        opened = owned.enter_context(closing(Device(device, config)))
+        return opened, owned.enter_context(closing(opened.open_runtime()))
+
+    with ExitStack() as owned:
+        try:
+            opened, runtime = bootstrap.step("opening the device", open_device)
+            paths = find_paths(bootstrap, opened.driver, config)
+        except SetupError as error:
+            return Fallback(str(error))
+        topology, candidates = paths.topology, make_candidates(device, config, backend)
+        sms, refused = _usable_sms(topology, config), dict(paths.turned_off)
+        warnings: list[str] = []
+
+        def search_among(ranks: Bootstrap) -> LinkSearch:
+            trials = Trials(ranks, opened, config, runtime.identity, sms, make_candidates, warnings.append)
+            require_trial = (lambda *_: None) if is_trial else trials.require_passed
+            return LinkSearch(ranks, opened, runtime, config, sms, candidates.strategies, require_trial)
+
+        search, has_kernels = search_among(bootstrap), True
+        if not (reason := _obstacle(bootstrap.size, topology, config)):
+            bootstrap.step(
+                "checking workspace_bytes", partial(_check_workspace_bytes, opened, topology, config)
+            )
+            finished = partial(Connection, opened, paths, warnings=warnings)
+            try:
+                if topology.kind == "none":
+                    link, admitted, between = _connect_islands(
+                        search, search_among, paths, backend, candidates, owned
+                    )
+                    return finished(
+                        link, admitted, refused, resources=owned.pop_all(), between_islands=between
+                    )
+                multicast = candidates.multicast if topology.multicast and config.multicast else None
+                link, admitted = search.run(topology, candidates.unicast, multicast)
+                owned.callback(link.close)
+                registry = _open_registry(search, topology, owned)
+                return finished(
+                    link, admitted, refused | search.refused, resources=owned.pop_all(), registry=registry
+                )
+            except SetupError as error:
+                reason = f"{topology.reason}, and {error}" if topology.kind == "none" else str(error)
+                has_kernels = not isinstance(error, CompileError)
+        launcher = _local_launcher(search, owned) if has_kernels else None
+        return Fallback(reason, paths, launcher, refused | search.refused, warnings, owned.pop_all())
+
+
+def _usable_sms(topology: Topology, config: Config) -> int:
+    # On a shared GPU each rank has two kernels resident: one running, and its early-launched successor.
+    share = (
+        topology.sms if topology.ranks_per_gpu == 1 else max(topology.sms // (2 * topology.ranks_per_gpu), 1)
+    )
+    return min(config.max_sms or share, topology.sms)
+
+
+def _obstacle(world: int, topology: Topology, config: Config) -> str:
+    """Why no link is worth trying. Empty if one is."""
+    sizes = sorted({len(island) for island in topology.islands})
+    if world == 1 or sizes[-1] > MAX_RANKS:
+        return f"the kernels take 2 to {MAX_RANKS} ranks, not {world}"
+    if config.transport == "none":
+        return topology.reason or "transport is 'none'"
+    if topology.kind != "none":
+        return ""
+    if len(sizes) > 1:
+        why = f"the islands of peer memory are uneven, with {' or '.join(map(str, sizes))} ranks"
+    elif sizes == [1]:
+        why = "no two ranks reach each other's memory"
+    else:
+        why = "the hierarchical strategy is not deterministic" * config.deterministic
+    return why and f"{topology.reason}, and {why}"
+
+
+def _check_workspace_bytes(device: Device, topology: Topology, config: Config) -> None:
+    ranks = len(topology.islands[0])
+    if config.workspace_bytes < (least := ranks * LEAST_BYTES_PER_RANK):
+        raise ValueError(f"{ranks} ranks need a workspace_bytes of {least >> 10} KiB or more")
+    device.require_room("workspace_bytes", config.workspace_bytes)
+
+
+def _connect_islands(
+    whole: LinkSearch,
+    search_among: Callable[[Bootstrap], LinkSearch],
+    paths: Paths,
+    backend: Backend,
+    candidates: Candidates,
+    owned: ExitStack,
+) -> tuple[PeerLink, tuple[str, ...], Backend]:
+    """A link inside this rank's island, what passed on the whole group, and a backend between the islands."""
+    bootstrap, device, islands = whole.bootstrap, whole.device.torch_device, paths.topology.islands
+    island = next(island for island in islands if bootstrap.rank in island)
+    partners = [other[island.index(bootstrap.rank)] for other in islands]
+
+    def connect_island() -> PeerLink:
+        with inside.section():
+            topology = find_paths(inside, whole.device.driver, whole.config, paths.turned_off).topology
+            link, _ = search_among(inside).run(topology, candidates.inside_island, None)
+            undo.callback(link.close)
+        link.rank_names = island
+        return link
+
+    with ExitStack() as undo:
+        inside = Bootstrap(
+            undo.enter_context(subgroup(bootstrap, island, device, {"cpu": "gloo"})).group, device
+        )
+        between = undo.enter_context(backend.among(partners, device))
+        link = bootstrap.step("connecting each island", connect_island)
+        tests = bootstrap.step("compiling the kernels", partial(candidates.across_islands, link, between))
+        for name, test in tests.items():
+            _selftest_runner.run(bootstrap, link, device, name, test)
+        owned.push(undo.pop_all())
+    return link, tuple(tests), between
+
+
+def _open_registry(search: LinkSearch, topology: Topology, owned: ExitStack) -> GraphRegistry | None:
+    # Only what tpfuse allocates can be shared between hosts.
+    if not search.config.register_graph_buffers or topology.hosts > 1:
+        return None
+    bootstrap, driver = search.bootstrap, search.device.driver
+    try:
+        return bootstrap.step(
+            "allocating the graph table",
+            lambda: owned.enter_context(closing(GraphRegistry(bootstrap, driver))),
+        )
+    except SetupError as error:
+        search.refused["graph registration"] = str(error)
+        return None
+
+
+def _local_launcher(search: LinkSearch, owned: ExitStack) -> Launcher | None:
+    with suppress(SetupError):
+        return search.bootstrap.step(
+            "opening the device", lambda: owned.enter_context(closing(search.local_launcher()))
+        )
+    return None

@@ -1,0 +1,73 @@
+"""Which of a machine's paths a group may use: an option decides, or else the operator's NCCL variables."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from engine_plugin.config import Config
+from engine_plugin.distributed import _operator
+from engine_plugin.distributed._bootstrap import Bootstrap, grouped
+from engine_plugin.distributed._topology import Topology, survey
+from engine_plugin.memory._driver import Driver
+
+
+class _Path(NamedTuple):
+    variable: str
+    meaning: str
+    option: str  # that asks for it
+
+
+_PATHS = {
+    "pcie": _Path(_operator.P2P, "peer access over PCIe", 'transport: "vmm"'),
+    "fabric": _Path(_operator.MNNVL, "multi-node NVLink", 'transport: "fabric"'),
+    "multicast": _Path(_operator.NVLS, "multicast", "multicast: true"),
+}
+
+
+class Paths(NamedTuple):
+    topology: Topology
+    claimed: Topology  # with every path allowed
+    turned_off: dict[str, str]  # why, for each path that the machine has and the group may not use
+
+
+def is_asked_for(path: str, config: Config) -> bool:
+    if path == "multicast":
+        return config.multicast and "multicast" in config.model_fields_set
+    return config.transport == "fabric" if path == "fabric" else config.transport not in ("auto", "none")
+
+
+def remedy(path: str) -> str:
+    return f"set {_PATHS[path].option} to use it anyway"
+
+
+def find_paths(
+    bootstrap: Bootstrap, driver: Driver, config: Config, inherited: Mapping[str, str] | None = None
+) -> Paths:
+    """Collective. A variable counts if any rank has it, and an option if any rank gave it.
+
+    An island inherits what is turned off in its whole group.
+    """
+    found = survey(bootstrap, driver)
+    claimed = found.topology()
+    votes = bootstrap.exchange(
+        "reading NCCL's variables",
+        lambda: (_operator.turned_off(), {path for path in _PATHS if is_asked_for(path, config)}),
+    )
+    turned_off = dict(inherited or {})
+    for name, path in _PATHS.items():
+        ranks = grouped(path.variable in variables for variables, _ in votes).get(True)
+        is_wanted = name != "multicast" or config.multicast
+        if (
+            ranks
+            and is_wanted
+            and not any(name in asked for _, asked in votes)
+            and found.topology(**{name: False}) != claimed
+        ):
+            setting = f"{path.variable}={_operator.OFF[path.variable]}"
+            turned_off[name] = f"{setting} on {ranks} turns off {path.meaning}; {remedy(name)}"
+    topology = found.topology(**dict.fromkeys(turned_off, False))
+    if topology.islands != claimed.islands:
+        topology = replace(
+            topology, reason="; ".join(why for name, why in turned_off.items() if name != "multicast")
+        )
+    return Paths(topology, claimed, turned_off)

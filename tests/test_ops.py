@@ -1,0 +1,78 @@
+"""The torch custom ops, and the communicator's methods under torch.compile."""
+
+import pytest
+import torch
+
+from tests.collectives.all_reduce.test_fused import CASES
+from tests.support.cases import Case, assert_same_results, communicator
+
+# These are compiled by test_fused.py too. Between them they cover all six ops and every kind of scale.
+CHOSEN = [Case(method="all_reduce"), *(CASES[number] for number in (3, 8, 9, 11, 20, 22, 24, 25))]
+
+
+def opcheck(ctx, case):
+    comm = communicator(ctx, deterministic=True)
+    calls = []
+
+    class Record(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            calls.append((op, args))
+            return op(*args)
+
+    prologue, epilogue = Case(**vars(case) | {"extremes": False}).arguments(3, ctx.rank, 0, ctx.device)
+    prologue = {
+        name: value.nan_to_num() if name == "weights" and value is not None else value
+        for name, value in prologue.items()
+    }
+    with ctx.monkeypatch.context() as patch, Record():
+        tracing = iter([True, False])  # the op then calls the communicator for real
+        patch.setattr("engine_plugin.communicator.is_dynamo_compiling", lambda: next(tracing))
+        case.call(comm, prologue, epilogue)
+    ((op, args),) = calls
+    assert op is getattr(torch.ops.tpfuse, case.method).default
+    assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("case", CHOSEN, ids=str)
+def test_opcheck(ranks, case):
+    ranks.run(2, opcheck, case)
+
+
+def compiled(ctx, case, backend):
+    comm = communicator(ctx, deterministic=True)
+    torch._dynamo.reset()
+    call = torch.compile(
+        lambda prologue, epilogue: case.call(comm, prologue, epilogue), fullgraph=True, backend=backend
+    )
+    for tokens in (3, 2, 4):
+        before = comm.stats()["operations"].get(case.method, 0)
+        result = call(*case.arguments(tokens, ctx.rank, tokens, ctx.device))
+        assert_same_results(result, case.expected(tokens, ctx.world, tokens, ctx.device))
+        assert comm.stats()["operations"][case.method] == before + 1
+
+
+@pytest.mark.parametrize("case", CHOSEN, ids=str)
+def test_methods_compile_as_one_graph(ranks, case):
+    ranks.run(2, compiled, case, "inductor" if case is CHOSEN[3] else "aot_eager", timeout=300)
+
+
+def compiled_in_place(ctx):
+    comm, case = communicator(ctx), Case()
+    prologue, epilogue = case.arguments(3, ctx.rank, 0, ctx.device)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def layer(x, residual, weight):
+        return comm.all_reduce_norm(x, residual, weight, 1e-6, out={"residual": residual})
+
+    result = layer(prologue["x"], epilogue["residual"], epilogue["weight"])
+    assert result.residual is epilogue["residual"]
+    assert_same_results(result, case.expected(3, ctx.world, 0, ctx.device))
+
+
+def test_the_callers_buffers_are_filled_under_compile(ranks):
+    ranks.run(2, compiled_in_place)
+
+
+def test_an_op_names_a_communicator_that_is_not_there():
+    with pytest.raises(ValueError, match="no open communicator is named 'nobody'"):
+        torch.ops.tpfuse.all_reduce(torch.ones(1), "nobody")
