@@ -1,7 +1,7 @@
 # The plan that is used when tuning is off. docs/options.md describes the format.
 #
 # It comes from counting hops and bytes, not from timings. With W ranks and N bytes, one-shot takes one hop
-# and sends (W-1)N bytes a rank; two-shot takes two and sends 2N(W-1)/W. They cost the same at
+# and sends (W-1)N bytes per rank; two-shot takes two and sends 2N(W-1)/W. They cost the same at
 #   N = hop * bandwidth / ((W-1) * (1 - 2/W)),
 # here rounded to a nearby size, with hop * bandwidth taken as 540 KiB on NVLink (1.5 us, 370 GB/s) and
 # 75 KiB on PCIe (3 us, 25 GB/s). Two ranks send the same bytes either way, so they never take two shots.
