@@ -1,6 +1,7 @@
 """All that one rank of a communicator owns: its connection, its plan and its collectives."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Protocol
@@ -23,6 +24,7 @@ from engine_plugin.memory._symmetric import SymmetricMemory
 from engine_plugin.runtime._backend import Backend
 from engine_plugin.runtime._connect import Connection, Fallback, connect
 from engine_plugin.runtime._graphs import Graphs
+from engine_plugin.runtime._peer_link import PeerLink
 from engine_plugin.tuning._plan import Plan
 from engine_plugin.tuning._planner import Planner
 from engine_plugin.tuning._stopwatch import stopwatch_for
@@ -89,7 +91,7 @@ class Endpoint:
                 self.refused[BACKEND] = str(error)
         # The tuner has a dispatcher of its own, so that its calls are not among the user's statistics.
         chosen = self._planner(connection, self._new_dispatcher(None)).choose(self.refused)
-        connection.link.reset()
+        self._on_link("resetting", PeerLink.reset)
         connection.link.runtime.was_captured = False  # the tuner's graphs are gone
         return chosen
 
@@ -186,15 +188,22 @@ class Endpoint:
             self.context.graphs.release_all()
             for companion in self._companions:
                 companion.suspend()
-            if isinstance(self.connection, Connection):
-                self.connection.link.suspend()
+            self._on_link("suspending", PeerLink.suspend)
 
     def resume(self) -> None:
         with self.bootstrap.section():
             for companion in self._companions:
                 companion.resume()
-            if isinstance(self.connection, Connection):
-                self.connection.link.resume()
+            self._on_link("resuming", PeerLink.resume)
+
+    def _on_link(self, doing: str, collective: Callable[[PeerLink], None]) -> None:
+        """An island's votes reach only that island, so the whole group then votes on their outcomes."""
+        if isinstance(found := self.connection, Fallback):
+            return
+        if found.between_islands is None:
+            collective(found.link)
+        else:
+            self.bootstrap.step(f"{doing} each island", partial(collective, found.link))
 
     def close(self) -> None:
         """Needs no peer. Those that still run learn of it at their next call, well before its deadline."""

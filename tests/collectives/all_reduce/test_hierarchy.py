@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from engine_plugin import CollectiveError, CollectiveTimeout, Unsupported, reference
+from engine_plugin import CollectiveError, CollectiveTimeout, SetupError, Unsupported, reference
 from engine_plugin.cli._nccl import FIRST_TO_SHARE_A_GPU
 from engine_plugin.collectives.all_reduce import _hierarchy
 from engine_plugin.distributed._bootstrap import Bootstrap
@@ -16,6 +16,7 @@ from engine_plugin.emulator._runtime import EmulatedRuntime
 from engine_plugin.runtime._backend import Backend
 from tests.support.cases import BF16, FP16, FP32, Case, assert_same_bits, new_communicator, pattern, pretend
 from tests.support.graphs import graph
+from tests.support.rig import refuse
 
 
 def by_island(size):
@@ -149,6 +150,24 @@ def test_a_failure_in_one_island_fails_the_call_in_the_other(ranks):
     failures = ranks.run(4, one_rank_stalls)
     assert failures[2][0] and "rank 2 waited 0.3 s for rank 3" in failures[2][1]
     assert "a rank of another island has failed" in failures[0][1]
+
+
+def one_island_cannot_wake(ctx):
+    pretend(ctx, "ranks_per_host=2")
+    with new_communicator(ctx) as comm:
+        comm.suspend()
+        if ctx.rank == 3:
+            refuse(ctx.monkeypatch, comm._endpoint.launcher.driver, "create")
+        with pytest.raises(SetupError, match="create refused"):
+            comm.resume()
+        comm.resume()
+        x, total = pattern(ctx, 0, (2, 4096))
+        assert_same_bits(comm.all_reduce(x), total)
+        comm.check()
+
+
+def test_a_failure_to_wake_in_one_island_is_raised_in_all_and_can_be_tried_again(ranks):
+    ranks.run(4, one_island_cannot_wake)
 
 
 def falls_back(ctx, machine, options):
