@@ -33,7 +33,11 @@ class _Pending:
         # From a thread, since a store whose process is stopped answers nothing for many minutes.
         if self.request is None or not self.request.is_alive():
             self.request = threading.Thread(target=self._ask, name="tpfuse-deferred-free", daemon=True)
-            self.request.start()
+            try:
+                self.request.start()
+            except RuntimeError:  # Python 3.12 starts no thread in an exit handler
+                self.has_lost_store = True
+                return False
             self.request.join(_STORE_TIMEOUT_S)
         return self.count >= self.ranks
 

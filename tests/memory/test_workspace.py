@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -232,6 +233,22 @@ def close_before_the_peer(ctx, transport):
 @pytest.mark.parametrize("transport", ["ipc", pytest.param("vmm", marks=emulator_only)])
 def test_ipc_memory_and_a_multicast_binding_stay_until_a_late_peer_has_let_go(ranks, transport):
     ranks.run(2, close_before_the_peer, transport)
+
+
+def close_at_exit(ctx):
+    def refuse_to_start(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    with rig(ctx) as (bootstrap, driver), ctx.monkeypatch.context() as patch:
+        workspace = Workspace(bootstrap, driver, SIZE, "ipc")
+        patch.setattr(threading.Thread, "start", refuse_to_start)
+        workspace.close()
+        assert held(driver) == {"free": 1}  # It goes with the process.
+        driver.calls["free"] += 1
+
+
+def test_close_returns_in_an_exit_handler_where_python_starts_no_thread(ranks):
+    ranks.run(2, close_at_exit)
 
 
 def touch_past_the_end(ctx, transport):
