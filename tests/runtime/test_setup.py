@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine_plugin import SetupError, Unsupported, _endpoint
 from engine_plugin.collectives.all_reduce._dispatcher import Dispatcher
@@ -15,7 +16,7 @@ from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.jit._runtime import Runtime
 from engine_plugin.memory._driver import DriverError
 from engine_plugin.memory._symmetric import storage_at
-from engine_plugin.runtime import _launcher
+from engine_plugin.runtime import _launcher, _selftest_runner
 from engine_plugin.runtime._device import open_driver
 from engine_plugin.runtime._launcher import Launcher
 from engine_plugin.tuning._plan import Plan
@@ -100,12 +101,12 @@ def test_peer_access_that_drops_writes_is_found_out(ranks):
     assert all("rank 0 waited 0.3 s for rank 1" in refused[transport] for transport in ("vmm", "ipc"))
 
 
-def wrong_sums(ctx):
+def wrong_sums(ctx, strategies):
     run = Dispatcher.run
 
     def spoiled(self, request, inputs, scalars, out, strategy):
         results = run(self, request, inputs, scalars, out, strategy)
-        if ctx.rank == 1 and strategy == "one_shot_push" and results[0] is not None:
+        if ctx.rank == 1 and strategy in strategies and results[0] is not None:
             results[0][0, 0] += 1
         return results
 
@@ -114,9 +115,40 @@ def wrong_sums(ctx):
 
 
 def test_a_strategy_that_gives_a_wrong_sum_is_not_admitted(ranks):
-    _, strategies, refused, _ = shared_verdict(ranks, wrong_sums)
+    _, strategies, refused, _ = shared_verdict(ranks, wrong_sums, ["one_shot_push"])
     assert strategies == (*EXCHANGES[1:], "backend")
     assert "gave wrong values" in refused["one_shot_push"]
+
+
+def test_the_log_says_so_if_no_allreduce_is_admitted_although_the_gathers_are(ranks):
+    transport, strategies, _, (line,) = shared_verdict(ranks, wrong_sums, EXCHANGES)
+    assert (transport, strategies) == ("none", ("backend",))
+    assert "leaves every allreduce to the backend" in line and "gave wrong values" in line
+
+
+def torchs_kernels_in_self_tests(ctx):
+    run, ops = _selftest_runner.run, set()
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            ops.add(op)
+            return op(*args, **kwargs or {})
+
+    def recorded(bootstrap, link, device, name, test):
+        def launch():
+            with Recording():
+                return test.launch()
+
+        run(bootstrap, link, device, name, test._replace(launch=launch))
+
+    ctx.monkeypatch.setattr(_selftest_runner, "run", recorded)
+    with new_communicator(ctx) as comm:
+        assert ops and comm.strategies == (*EXCHANGES, "backend")
+    return [op.name() for op in ops if not op.is_view and "empty" not in op.name()]
+
+
+def test_torch_has_no_kernel_to_load_while_the_self_tests_deadline_runs(ranks):
+    assert ranks.run(2, torchs_kernels_in_self_tests) == [[], []]
 
 
 def stray_store(ctx, place):

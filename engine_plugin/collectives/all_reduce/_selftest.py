@@ -62,17 +62,19 @@ class AllReduceTests:
                 # A pull stages its input as it is. Codes have a layout of their own.
                 largest = max(case.inputs.x.nbytes for case in cases)
                 pull_bytes = launches.launcher.buffer_bytes if is_coded else largest * algorithm.has_barrier
-            tests[strategy] = SelfTest(partial(_launch, dispatcher, cases, strategy), pull_bytes)
+            calls = [_outputs_of(case, dispatcher.device) for case in cases]
+            tests[strategy] = SelfTest(partial(_launch, dispatcher, cases, calls, strategy), pull_bytes)
         return tests
 
 
-def _launch(dispatcher: Dispatcher, cases: list[_Case], strategy: str) -> list[Output]:
-    calls = []
-    for request, inputs, expected in cases:
-        name = f"{request.method} of shape {list(inputs.x.shape)}"
-        calls.append(
-            {output: guarded_output(name, wanted, dispatcher.device) for output, wanted in expected.items()}
-        )
+def _outputs_of(case: _Case, device: torch.device) -> dict[str, Output]:
+    name = f"{case.request.method} of shape {list(case.inputs.x.shape)}"
+    return {output: guarded_output(name, wanted, device) for output, wanted in case.expected.items()}
+
+
+def _launch(
+    dispatcher: Dispatcher, cases: list[_Case], calls: list[dict[str, Output]], strategy: str
+) -> list[Output]:
     for (request, inputs, _), outputs in zip(cases, calls, strict=True):
         dispatcher.run(
             request, inputs, NORM_SCALARS, {name: each.result for name, each in outputs.items()}, strategy
