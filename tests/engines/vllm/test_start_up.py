@@ -95,7 +95,7 @@ def _start_worker(value, init_device=lambda: None):
 def test_off_changes_nothing(in_vllm):
     stock = in_vllm.before_plugins
     assert {name.partition(".")[0] for name in stock["imported"]} <= {"engine_plugin", "platformdirs"}
-    assert not any(name.startswith("engine_plugin.kernels") for name in stock["imported"])
+    assert not any(name.startswith("engine_plugin.jit") for name in stock["imported"])
     assert in_vllm(_register_again_and_look) == (stock["communicator"], {}, {"tpfuse": False})
 
 
