@@ -19,7 +19,7 @@ from torch import Tensor
 from engine_plugin.collectives.all_reduce._operation import OUTPUTS, Inputs, Request, Scalars, examine
 from engine_plugin.collectives.gather_scatter._dispatcher import result_shape
 from engine_plugin.collectives.gather_scatter._kernel import GATHER, SCATTER
-from engine_plugin.common._torch import allocator, keep_in_order
+from engine_plugin.common._torch import allocator, keep_in_order, parse_schema
 
 # The open communicators, by name.
 communicators: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -108,7 +108,7 @@ def _register(method: str, schema: str, run: Callable[..., Any], pretend: Callab
 
 def _define(method: str, arguments: str, returns: str) -> None:
     schema = f"({arguments}, str? strategy=None) -> {returns}"
-    parsed = torch._C.parse_schema(method + schema)
+    parsed = parse_schema(method + schema)
     _register(
         method, schema, _implementation(method, parsed, _run), _implementation(method, parsed, _pretend)
     )

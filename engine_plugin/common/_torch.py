@@ -1,16 +1,23 @@
-"""The private names of torch that the operations need. Each is there in torch 2.11 to 2.15."""
+"""Every private name of torch that tpfuse uses. Each is there in torch 2.11 to 2.15."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, _TorchDispatchModeKey
+from torch._C._distributed_c10d import Backend as GroupBackend
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 from torch._library.effects import EffectType
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed import ProcessGroup
+from torch.distributed import distributed_c10d as c10d
+
+# torch.distributed has the stores too, but does not export them to type checkers.
+__all__ = ["GroupBackend", "HashStore", "PrefixStore", "Store", "TCPStore"]
 
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]  # of shape, strides and dtype
 
@@ -19,6 +26,14 @@ _empty_on_current_gpu: Allocator = torch._C._dynamo.guards._empty_strided_cuda  
 
 # Ask this before `is_tracing`, since it is much quicker.
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+# From a GPU's index, the handle of its current stream, with no Stream object made. CPU builds lack it.
+current_raw_stream = cast(Callable[[int], int], getattr(torch._C, "_cuda_getCurrentRawStream", None))
+
+# Tells the compiler that a condition on sizes holds. It is checked when the graph runs.
+assume: Callable[[bool], None] = torch._check
+
+parse_schema = torch._C.parse_schema
 
 
 def keep_in_order(op: OpOverload) -> None:
@@ -74,7 +89,7 @@ def is_known(condition: bool | torch.SymBool) -> bool:
 def assume_same_shape(a: Tensor, b: Tensor) -> None:
     """Sizes that only the data can tell are taken to be equal, and compared when the graph runs."""
     for ours, theirs in zip(a.shape, b.shape, strict=True):
-        torch._check(ours == theirs)
+        assume(ours == theirs)
 
 
 def allocator(gpu: int | None) -> Allocator:
@@ -90,6 +105,12 @@ def _empty_on(
     # Inside a torch.func transform, even a new tensor would be a wrapper.
     with torch._C._DisableFuncTorch():
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """A storage that does not own its memory."""
+    # The array interface would look the address up, and put a peer's segment on the peer's device.
+    return cast(torch.UntypedStorage, torch._C._construct_storage_from_data_pointer(address, device, size))
 
 
 def awaited(tensor: Tensor) -> Tensor:
@@ -134,3 +155,41 @@ def schema_arguments(function: Any) -> list[torch.Argument] | None:
 def spin_gpu(cycles: int) -> None:
     """Keep the current stream busy for that many clock cycles."""
     torch.cuda._sleep(cycles)
+
+
+def add_backend(group: ProcessGroup, kind: str, backend: GroupBackend, device_types: Iterable[str]) -> None:
+    """The one that is added last is the group's default."""
+    backend_type = c10d.Backend.backend_type_map[kind]
+    group._set_default_backend(backend_type)
+    for device_type in device_types:
+        group._register_backend(torch.device(device_type), backend_type, backend)
+
+
+def register_group(group: ProcessGroup, name: str, store: Store, config: str, ranks: dict[int, int]) -> None:
+    """Enough for `get_rank`, `get_backend` and `get_backend_config`. `ranks` maps the job's to the group's.
+
+    The group stays out of torch's list of names, whose length goes into the names of later groups and so
+    must be equal in all processes.
+    """
+    group._set_group_name(cast("c10d.GroupName", name))
+    c10d._world.pg_map[group] = (config, store)
+    c10d._world.pg_backend_config[group] = config
+    c10d._world.pg_group_ranks[group] = ranks
+
+
+def unregister_group(group: ProcessGroup) -> None:
+    for table in (c10d._world.pg_map, c10d._world.pg_backend_config, c10d._world.pg_group_ranks):
+        table.pop(group, None)
+
+
+def group_named(name: str) -> ProcessGroup:
+    return c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+
+
+def group_backends(group: ProcessGroup) -> dict[str, str]:
+    """Their names, by device type."""
+    return {device.type: group._get_backend(device).name() for device in group._device_types}
+
+
+def group_timeout_s(group: ProcessGroup, device: torch.device) -> float:
+    return group._get_backend(device).options._timeout.total_seconds()

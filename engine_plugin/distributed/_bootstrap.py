@@ -6,8 +6,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
+from engine_plugin.common._torch import Store
 from engine_plugin.errors import SetupError
 
 Value = TypeVar("Value")

@@ -4,13 +4,21 @@ import secrets
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from typing import Self, cast
+from typing import Self
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d as c10d
 
+from engine_plugin.common._torch import (
+    GroupBackend,
+    PrefixStore,
+    Store,
+    add_backend,
+    group_backends,
+    register_group,
+    unregister_group,
+)
 from engine_plugin.distributed._bootstrap import Bootstrap
 
 Backends = Mapping[str, str]  # by device type, as in {"cpu": "gloo", "cuda": "nccl"}
@@ -33,18 +41,10 @@ class OwnedGroup:
             # In one order on every member, since gloo connects at once. NCCL comes last, to be the default.
             for kind in sorted(set(backends.values())):
                 backend = _new_backend(kind, PrefixStore(kind, store), rank, size)
-                backend_type = dist.Backend.backend_type_map[kind]
-                group._set_default_backend(backend_type)
-                for device_type in (device_type for device_type in backends if backends[device_type] == kind):
-                    group._register_backend(torch.device(device_type), backend_type, backend)
-        group._set_group_name(cast("c10d.GroupName", name))
-        # Enough for `get_rank`, `get_backend` and `get_backend_config`. The group stays out of torch's list
-        # of names, whose length goes into the names of later groups and so must be equal in all processes.
+                add_backend(group, kind, backend, [each for each in backends if backends[each] == kind])
         config = ",".join(f"{device_type}:{kind}" for device_type, kind in sorted(backends.items()))
-        c10d._world.pg_map[group] = (config, store)
-        c10d._world.pg_backend_config[group] = config
         ranks = {job_rank: member for member, job_rank in enumerate(job_ranks)}
-        c10d._world.pg_group_ranks[group] = ranks | {job_ranks[rank]: rank}
+        register_group(group, name, store, config, ranks | {job_ranks[rank]: rank})
         self._group: dist.ProcessGroup | None = group
 
     @property
@@ -57,8 +57,7 @@ class OwnedGroup:
         """Safe to repeat. The sockets close with the last reference to `group`."""
         group, self._group = self._group, None
         if group is not None:
-            for table in (c10d._world.pg_map, c10d._world.pg_backend_config, c10d._world.pg_group_ranks):
-                table.pop(group, None)
+            unregister_group(group)
             # NCCL waits until every graph that holds one of its calls is gone, and engines free theirs later.
             closer = threading.Thread(target=group.shutdown, name="tpfuse-group-shutdown", daemon=True)
             closer.start()
@@ -71,7 +70,7 @@ class OwnedGroup:
         self.close()
 
 
-def _new_backend(kind: str, store: Store, rank: int, size: int) -> "torch._C._distributed_c10d.Backend":
+def _new_backend(kind: str, store: Store, rank: int, size: int) -> GroupBackend:
     if kind == "gloo":
         return c10d.ProcessGroupGloo(store, rank, size, c10d.default_pg_timeout)
     return c10d.ProcessGroupNCCL(store, rank, size, c10d.ProcessGroupNCCL.Options())
@@ -116,7 +115,7 @@ def subgroup(
     parts = [part for part, _ in requests]
     _require_partition(parts)
     if backends is None:
-        backends = {each.type: parent._get_backend(each).name() for each in parent._device_types}
+        backends = group_backends(parent)
     bootstrap.agree("the subgroups", {"backends": dict(backends)})
     own = parts[bootstrap.rank]
     _, token = requests[own[0]]

@@ -5,8 +5,8 @@ import sys
 from typing import TYPE_CHECKING, TypeGuard, TypeVar
 
 import torch
-from torch._C._distributed_c10d import Store, TCPStore
 
+from engine_plugin.common._torch import Store, TCPStore
 from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.distributed._groups import OwnedGroup, connect
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from cuda.bindings import driver as cuda
 
 from engine_plugin.common._cache import Cache
+from engine_plugin.common._torch import current_raw_stream
 from engine_plugin.jit import _nvrtc
 from engine_plugin.jit._kernel import Kernel
 from engine_plugin.jit._runtime import Runtime
@@ -81,7 +81,7 @@ class CudaRuntime(Runtime):
         return partial(self._launch, [config, function, 0, pointer], ctypes.addressof(pointer))
 
     def enter_stream(self) -> bool:
-        stream = self._stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = self._stream = current_raw_stream(self._index)
         capture = _capture_id(stream)
         if self._last_streams.get(capture) != stream:
             self._follow_last_stream(capture)
@@ -113,7 +113,7 @@ class CudaRuntime(Runtime):
     def synchronize(self) -> None:
         with self._current():
             # The context's own wait can miss a graph that was replayed on a green context's stream.
-            check(cuda.cuStreamSynchronize(torch._C._cuda_getCurrentRawStream(self._index)))
+            check(cuda.cuStreamSynchronize(current_raw_stream(self._index)))
             check(cuda.cuCtxSynchronize())
 
     def close(self) -> None:

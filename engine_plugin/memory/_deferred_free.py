@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from torch._C._distributed_c10d import Store
+from engine_plugin.common._torch import Store
 
 _POLL_S = 0.005
 _STORE_TIMEOUT_S = 0.5

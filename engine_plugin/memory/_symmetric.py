@@ -6,11 +6,12 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from engine_plugin.common._torch import storage_at
 from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.memory._deferred_free import free_due
 from engine_plugin.memory._driver import Driver
@@ -48,12 +49,6 @@ class _Lease:
         storage = storage_at(allocation.addresses[rank], allocation.size, allocation.device)
         setattr(storage, _LEASE, self)
         return storage
-
-
-def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
-    """It does not own the memory."""
-    # The array interface would look the address up, and put a peer's segment on the peer's device.
-    return cast(torch.UntypedStorage, torch._C._construct_storage_from_data_pointer(address, device, size))
 
 
 # Finalizers run on any thread and between any two lines, so they take no lock.

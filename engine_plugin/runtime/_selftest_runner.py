@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine_plugin.common._torch import storage_at
 from engine_plugin.distributed._bootstrap import Bootstrap
-from engine_plugin.memory._symmetric import storage_at
 from engine_plugin.runtime._launcher import Launcher
 
 _GUARD_VALUES, _GUARD = 512, -77  # on each side of an output

@@ -7,8 +7,8 @@ from multiprocessing.connection import Connection
 from typing import TypeVar
 
 import torch
-from torch._C._distributed_c10d import HashStore, Store
 
+from engine_plugin.common._torch import HashStore, Store
 from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.errors import SetupError
 from engine_plugin.runtime._backend import Backend

@@ -12,10 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine_plugin import SetupError, Unsupported, _endpoint
 from engine_plugin.collectives.all_reduce._dispatcher import Dispatcher
+from engine_plugin.common._torch import storage_at
 from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.jit._runtime import Runtime
 from engine_plugin.memory._driver import DriverError
-from engine_plugin.memory._symmetric import storage_at
 from engine_plugin.runtime import _launcher, _selftest_runner
 from engine_plugin.runtime._device import open_driver
 from engine_plugin.runtime._launcher import Launcher

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine_plugin.collectives.all_to_all._layout import HeadSplit, split_heads
 from engine_plugin.collectives.all_to_all._route import Direction
-from engine_plugin.common._torch import keep_in_order
+from engine_plugin.common._torch import assume, keep_in_order
 from engine_plugin.engines.cache_dit._groups import require_active
 from engine_plugin.ulysses import Layout, Transfer
 from engine_plugin.ulysses._op import TransferOp
@@ -59,7 +59,7 @@ class Attention:
         lengths: list[int] = exchanged.tolist()
         lengths[self._rank] = own_tokens
         for length in lengths:
-            torch._check(length >= 0)
+            assume(length >= 0)
         return lengths
 
     def _send(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from engine_plugin.collectives.all_to_all._layout import HeadSplit
+from engine_plugin.common._torch import group_named, group_timeout_s
 from engine_plugin.communicator import Communicator
 from engine_plugin.config import Config
 from engine_plugin.distributed._bootstrap import Bootstrap
@@ -36,13 +37,13 @@ class Group:
     def __init__(self, group: dist.ProcessGroup, device: torch.device, config: Config) -> None:
         self.process_group, self.order = group, dist.get_process_group_ranks(group)
         self.known_lengths: dict[object, tuple[int, ...]] = {}
-        limit = group._get_backend(device).options._timeout
+        limit_s = group_timeout_s(group, device)
         # It makes no allreduce, so it needs no plan for one, and the least workspace that passes set-up.
         changes = {
             "tune": False,
             "plan": None,
             "workspace_bytes": max(_SMALLEST_WORKSPACE, group.size() * LEAST_BYTES_PER_RANK),
-            "timeout_s": serving_timeout_s(config, limit.total_seconds()),
+            "timeout_s": serving_timeout_s(config, limit_s),
         }
         with ExitStack() as undo:
             self.comm = undo.enter_context(Communicator(group, device, config.model_copy(update=changes)))
@@ -128,7 +129,7 @@ class Groups:
         self._failure = self._failure or comm._failure()
 
     def _serving(self, group_name: str, device: torch.device) -> tuple[Group, Ulysses]:
-        process_group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[attr-defined, arg-type]
+        process_group = group_named(group_name)
         order = dist.get_process_group_ranks(process_group)
         group = self._groups.get(ranks := tuple(sorted(order)))
         if group is None or not group.is_ready or group.order != order:
