@@ -61,11 +61,6 @@ def survey(bootstrap: Bootstrap, driver: Gpu) -> Survey:
     return Survey(gpus, _links(bootstrap, driver, gpus))
 
 
-def discover(bootstrap: Bootstrap, driver: Gpu) -> Topology:
-    """Collective. The topology with every path allowed."""
-    return survey(bootstrap, driver).topology()
-
-
 def _topology(gpus: Sequence[DeviceFacts], links: _Links) -> Topology:
     islands = _islands(gpus, links)
     hosts = len({gpu.host for gpu in gpus})

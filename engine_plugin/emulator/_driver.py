@@ -11,19 +11,16 @@ import numpy
 
 from engine_plugin.distributed._gpu import DeviceFacts, Link
 from engine_plugin.emulator import _memory as host
-from engine_plugin.emulator._memory import Origin, live_resources, lock, require
+from engine_plugin.emulator._memory import Origin, lock, require
 from engine_plugin.emulator._multicast import (
     MINIMUM_GRANULARITY,
     RECOMMENDED_GRANULARITY,
     Binding,
     Team,
-    multicast_ranges,
     team_of,
 )
 from engine_plugin.emulator._pretend import pretence
 from engine_plugin.memory._driver import Allocation, Driver, DriverError, Sharing
-
-__all__ = ["HostDriver", "live_resources", "multicast_ranges"]
 
 _CAPACITY = 16 << 30
 _GRANULARITY = 2 << 20

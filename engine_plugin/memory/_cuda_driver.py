@@ -19,7 +19,7 @@ _IPC_HANDLE_BYTES = 64
 _FABRIC_HANDLE_BYTES = 64
 _FILE_DESCRIPTOR = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _FABRIC = cuda.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
-_HANDLE_TYPES = {"fd": _FILE_DESCRIPTOR, "fabric": _FABRIC}
+_HANDLE_TYPES: dict[Sharing, Any] = {"fd": _FILE_DESCRIPTOR, "fabric": _FABRIC}
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -37,8 +37,7 @@ class CudaDriver(Driver):
         # Never released: torch, and the kernels that we load, use it for as long as the process lives.
         self.context = check(cuda.cuDevicePrimaryCtxRetain(device))
 
-        self._chunk_properties = _chunk_properties(device, "fd")
-        self._fabric_chunk_properties = _chunk_properties(device, "fabric")
+        self._properties = {sharing: _chunk_properties(device, sharing) for sharing in _HANDLE_TYPES}
         self._access = cuda.CUmemAccessDesc()
         self._access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
         _locate(self._access.location, device)
@@ -163,15 +162,12 @@ class CudaDriver(Driver):
     def close_ipc(self, address: int) -> None:
         self._call(cuda.cuIpcCloseMemHandle, address)
 
-    def _properties(self, sharing: Sharing) -> Any:
-        return self._fabric_chunk_properties if sharing == "fabric" else self._chunk_properties
-
     def granularity(self, sharing: Sharing = "fd") -> int:
         minimum = cuda.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        return int(self._call(cuda.cuMemGetAllocationGranularity, self._properties(sharing), minimum))
+        return int(self._call(cuda.cuMemGetAllocationGranularity, self._properties[sharing], minimum))
 
     def create(self, size: int, sharing: Sharing = "fd") -> int:
-        return int(self._call(cuda.cuMemCreate, size, self._properties(sharing), 0))
+        return int(self._call(cuda.cuMemCreate, size, self._properties[sharing], 0))
 
     def retain(self, address: int) -> int:
         return int(self._call(cuda.cuMemRetainAllocationHandle, address))

@@ -1,11 +1,9 @@
 """The driver boundary: every call that set-up makes to a GPU, and all that the emulator replaces."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
-from engine_plugin.distributed._gpu import DeviceFacts, Link
+from engine_plugin.distributed._gpu import Gpu
 
 Sharing = Literal["fd", "fabric"]  # the one way in which a chunk or a multicast object can be exported
 
@@ -28,134 +26,96 @@ class Allocation:
         return self.base + self.size
 
 
-class Driver(ABC):
+class Driver(Gpu, Protocol):
     """One device. Any thread may call any method, whatever its current device is."""
 
-    facts: DeviceFacts
-
-    @abstractmethod
     def close(self) -> None:
         """Drop what the driver itself holds. Memory that it handed out is its owners' to free first."""
 
-    @abstractmethod
-    def links(self, uuids: Sequence[str]) -> list[Link]:
-        """How this GPU reaches each of these other GPUs of its host."""
-
-    @abstractmethod
     def child_environment(self) -> dict[str, str]:
         """The variables that give a child process the same GPUs as this one."""
 
-    @abstractmethod
     def free_bytes(self) -> int: ...
 
-    @abstractmethod
     def allocate(self, size: int) -> int:
         """Device memory that is not cleared."""
 
-    @abstractmethod
     def free(self, address: int) -> None: ...
 
-    @abstractmethod
     def allocation_at(self, address: int) -> Allocation: ...
 
-    @abstractmethod
     def allocate_host_mapped(self, size: int) -> tuple[int, int]:
         """Zeroed host memory that kernels can write: its host address and its device address."""
 
-    @abstractmethod
     def free_host_mapped(self, host_address: int) -> None: ...
 
     # The three copies are complete on return. They wait for no kernel, and are legal during a capture.
 
-    @abstractmethod
     def fill(self, address: int, word32: int, size_bytes: int) -> None: ...
 
-    @abstractmethod
     def write(self, address: int, data: bytes) -> None: ...
 
-    @abstractmethod
     def read(self, address: int, size: int) -> bytes: ...
 
     # CUDA IPC, for memory from `allocate` or cudaMalloc.
 
-    @abstractmethod
     def export_ipc(self, base: int) -> bytes: ...
 
-    @abstractmethod
     def open_ipc(self, handle: bytes) -> int:
         """Map another process's allocation. A handle opened again gives the same address, counted."""
 
-    @abstractmethod
     def close_ipc(self, address: int) -> None: ...
 
     # Virtual memory management. A physical chunk lives while a handle, descriptor or mapping names it.
 
-    @abstractmethod
     def granularity(self, sharing: Sharing = "fd") -> int:
         """What the sizes and addresses of chunks and reservations are multiples of."""
 
-    @abstractmethod
     def create(self, size: int, sharing: Sharing = "fd") -> int:
         """A handle to a new chunk, not cleared, that can be exported."""
 
-    @abstractmethod
     def retain(self, address: int) -> int:
         """A handle to the chunk that is mapped at `address`."""
 
-    @abstractmethod
     def release(self, handle: int) -> None:
         """Give back a handle that was created, retained or imported."""
 
-    @abstractmethod
     def export_fd(self, handle: int) -> int:
         """A new file descriptor for the chunk, which the caller closes."""
 
-    @abstractmethod
     def import_fd(self, fd: int) -> int:
         """A handle to an exported chunk. The caller still closes `fd`."""
 
-    @abstractmethod
     def export_fabric(self, handle: int) -> bytes:
         """A name for the chunk that is good throughout the NVLink domain. It needs no closing."""
 
-    @abstractmethod
     def import_fabric(self, fabric_handle: bytes) -> int: ...
 
-    @abstractmethod
     def reserve(self, size: int, alignment: int | None = None) -> int:
         """By default the range is aligned to `granularity()`."""
 
-    @abstractmethod
     def unreserve(self, address: int, size: int) -> None: ...
 
-    @abstractmethod
     def map(self, address: int, size: int, handle: int) -> None:
         """Put a whole chunk into a reserved range. It cannot be touched until `set_access`."""
 
-    @abstractmethod
     def set_access(self, address: int, size: int) -> None:
         """Let this device read and write a run of mapped chunks."""
 
-    @abstractmethod
     def unmap(self, address: int, size: int) -> None: ...
 
     # Multicast. An object is exported, imported, mapped and released as a chunk is.
 
-    @abstractmethod
     def multicast_granularities(self, devices: int, size: int, sharing: Sharing) -> tuple[int, int]:
         """The minimum and the recommended one, for objects, their mappings and what is bound to them."""
 
-    @abstractmethod
     def create_multicast(self, devices: int, size: int, sharing: Sharing) -> int: ...
 
-    @abstractmethod
     def add_device(self, multicast: int) -> None:
         """Add this device for good. Until all are added, `bind` and `map` block."""
 
-    @abstractmethod
     def bind(self, multicast: int, chunk: int, size: int) -> None:
         """Put the start of a chunk that this device created behind the start of the object."""
 
-    @abstractmethod
     def unbind(self, multicast: int, size: int) -> None:
         """`size` is the one that was bound."""

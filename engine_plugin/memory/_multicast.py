@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TypeVar
 
 from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.errors import SetupError
@@ -14,8 +13,6 @@ _CREATOR = 0
 # The driver gives this error while Fabric Manager stalls, which has been seen to last about seven seconds.
 _TRANSIENT = "CUDA_ERROR_SYSTEM_NOT_READY"
 RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 4.0)
-
-Value = TypeVar("Value")
 
 
 class Multicast:
@@ -101,8 +98,8 @@ class Multicast:
         with self._reservation:
             self.disconnect()
 
-    def _step(self, step: str, action: Callable[[], Value]) -> Value:
-        return self._bootstrap.step(f"multicast: {step}", action)
+    def _step(self, step: str, action: Callable[[], None]) -> None:
+        self._bootstrap.step(f"multicast: {step}", action)
 
     def _check(self) -> int:
         """Returns the recommended granularity."""

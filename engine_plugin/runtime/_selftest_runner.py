@@ -1,6 +1,6 @@
 """Running the test that admits a strategy: attributes can lie, so it must give the right bits on this group.
 
-A stray store shows in the guard values round an output, or in the part of the workspace that no call should
+A stray store shows in the guard values around an output, or in the part of the workspace that no call should
 have changed.
 """
 

@@ -14,7 +14,7 @@ from engine_plugin import Communicator, Config
 from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.distributed._groups import subgroup
 from engine_plugin.distributed._mpi import is_mpi_communicator, process_groups
-from engine_plugin.distributed._topology import discover
+from engine_plugin.distributed._topology import survey
 from engine_plugin.emulator._pretend import VARIABLE, pretence
 from engine_plugin.errors import SetupError
 from engine_plugin.runtime._backend import Backend
@@ -42,7 +42,7 @@ def use(mpi_comm):
         cycle(bootstrap, driver, "vmm")
         with mock.patch.dict(os.environ, {VARIABLE: "ranks_per_host=2"}):
             driver.facts = pretence().claimed(driver.facts)
-            hosts = discover(bootstrap, driver).hosts
+            hosts = survey(bootstrap, driver).topology().hosts
         driver.close()
     return hosts
 

@@ -13,7 +13,7 @@ import torch
 from engine_plugin.distributed._bootstrap import Bootstrap
 from engine_plugin.distributed._gpu import DeviceFacts
 from engine_plugin.distributed._nvml import nvml_fabric, nvml_links
-from engine_plugin.distributed._topology import Topology, discover
+from engine_plugin.distributed._topology import Topology, survey
 from engine_plugin.emulator._pretend import VARIABLE, pretence
 from tests.support.rig import rig
 
@@ -86,7 +86,7 @@ def discover_on(ctx, machine):
     if ctx.rank == ctx.world - 1:
         facts = dataclasses.replace(facts, **machine.changed)
     driver = SimpleNamespace(facts=facts, links=functools.partial(nvml_links, facts.uuid))
-    return discover(Bootstrap(ctx.group, ctx.device), driver)
+    return survey(Bootstrap(ctx.group, ctx.device), driver).topology()
 
 
 def two_hosts(*fabrics, **more):
@@ -174,7 +174,7 @@ def test_every_rank_finds_the_same_topology(ranks, machine, differences):
 
 def discover_here(ctx, pretend=""):
     with rig(ctx, pretend) as (bootstrap, driver):
-        return discover(bootstrap, driver)
+        return survey(bootstrap, driver).topology()
 
 
 def test_the_topology_of_this_machine(ranks):

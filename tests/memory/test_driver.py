@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from engine_plugin.emulator._driver import HostDriver, live_resources
+from engine_plugin.emulator._driver import HostDriver
+from engine_plugin.emulator._memory import live_resources
 from engine_plugin.memory._driver import DriverError
 from tests.support import device_tensor
 from tests.support.rig import MIB, rig

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from engine_plugin.distributed._topology import discover
+from engine_plugin.distributed._topology import survey
 from engine_plugin.errors import SetupError
 from engine_plugin.memory._workspace import Workspace, transports_for
 from tests.memory.test_workspace import SIZE, assert_shared, cycle
@@ -15,7 +15,7 @@ RACK = "ranks_per_host=2,fabric"
 
 def list_transports(ctx, pretend):
     with rig(ctx, pretend) as (bootstrap, driver):
-        return transports_for(discover(bootstrap, driver))
+        return transports_for(survey(bootstrap, driver).topology())
 
 
 @emulator_only
@@ -109,7 +109,7 @@ def test_a_call_that_fails_on_one_rank_gives_one_verdict_and_leaks_nothing(
 def take_the_first_transport_that_works(ctx):
     with rig(ctx, "fabric") as (bootstrap, driver):
         refusals = []
-        for transport in transports_for(discover(bootstrap, driver)):
+        for transport in transports_for(survey(bootstrap, driver).topology()):
             try:
                 cycle(bootstrap, driver, transport)
                 return transport, refusals

@@ -8,8 +8,10 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from engine_plugin.distributed._bootstrap import Bootstrap
-from engine_plugin.distributed._topology import discover
-from engine_plugin.emulator._driver import HostDriver, live_resources, multicast_ranges
+from engine_plugin.distributed._topology import survey
+from engine_plugin.emulator._driver import HostDriver
+from engine_plugin.emulator._memory import live_resources
+from engine_plugin.emulator._multicast import multicast_ranges
 from engine_plugin.emulator._pretend import VARIABLE
 from engine_plugin.errors import SetupError
 from engine_plugin.memory import _multicast
@@ -193,7 +195,7 @@ def test_a_workspace_that_cannot_have_multicast_says_why(ranks, world, situation
 def add_where_claimed(ctx):
     with rig(ctx) as (bootstrap, driver):
         workspace = Workspace(bootstrap, driver, SIZE, "vmm")
-        if discover(bootstrap, driver).multicast:
+        if survey(bootstrap, driver).topology().multicast:
             workspace.add_multicast()
             assert workspace.multicast_address
         else:

@@ -53,7 +53,7 @@ class _CudaBytes:
 def _driver(emulate, exportable):
     driver = open_driver(torch.device("cpu" if emulate else "cuda"))
     if not exportable:
-        properties = driver._chunk_properties
+        properties = driver._properties["fd"]
         properties.requestedHandleTypes = type(properties.requestedHandleTypes).CU_MEM_HANDLE_TYPE_NONE
     return driver
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from engine_plugin.distributed._bootstrap import Bootstrap
-from engine_plugin.emulator._driver import live_resources
+from engine_plugin.emulator._memory import live_resources
 from engine_plugin.memory._driver import DriverError
 from engine_plugin.runtime._device import open_driver
 from tests.support import cases

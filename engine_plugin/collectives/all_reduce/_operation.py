@@ -64,7 +64,16 @@ class Operation:
     @property
     def obstacle(self) -> str:
         """Why no kernel can serve it; empty if one can."""
-        return _obstacle(self.signature)
+        dtype, hidden, prologue, _ = self.signature
+        if dtype not in DTYPES:
+            return f"no kernel takes {dtype}"
+        if hidden * dtype.itemsize % PACK_BYTES or (prologue.kind != "tensor" and hidden == 0):
+            return f"a row is not a multiple of {PACK_BYTES} bytes"
+        if hidden > LARGEST_HIDDEN:
+            return f"the hidden size is over {LARGEST_HIDDEN}"
+        if prologue.kind == "moe_finalize" and not 0 < prologue.top_k <= LARGEST_TOP_K:
+            return f"top-k is not between 1 and {LARGEST_TOP_K}"
+        return ""
 
 
 def examine(request: Request, inputs: Inputs, device: torch.device) -> Operation:
@@ -175,19 +184,6 @@ def _examine_epilogue(
         quant=request.quant if quantizes else "",
         layout=request.layout if quantizes else "",
     )
-
-
-def _obstacle(signature: Signature) -> str:
-    dtype, hidden, prologue, _ = signature
-    if dtype not in DTYPES:
-        return f"no kernel takes {dtype}"
-    if hidden * dtype.itemsize % PACK_BYTES or (prologue.kind != "tensor" and hidden == 0):
-        return f"a row is not a multiple of {PACK_BYTES} bytes"
-    if hidden > LARGEST_HIDDEN:
-        return f"the hidden size is over {LARGEST_HIDDEN}"
-    if prologue.kind == "moe_finalize" and not 0 < prologue.top_k <= LARGEST_TOP_K:
-        return f"top-k is not between 1 and {LARGEST_TOP_K}"
-    return ""
 
 
 def _dtype(tensor: Tensor | None) -> torch.dtype | None:
