@@ -34,7 +34,7 @@ _log = logging.getLogger("tpfuse")
 
 
 class Companion(Protocol):
-    """Something with a link of its own, which the communicator's methods cover too."""
+    """The owner of a second peer link, such as Ulysses, which the communicator's methods also cover."""
 
     @property
     def was_captured(self) -> bool: ...

@@ -34,12 +34,8 @@ _EPILOGUE = (
     'Tensor? pre_weight=None, str quant="", str quant_layout="", Tensor? quant_scale=None, '
     'str outputs="residual,norm"'
 )
-_FIELDS = {
-    "rows": "x",
-    "experts": "x",
-    "index": "choices",
-    "scales": "weights",
-}  # where Inputs has another name
+# The arguments that have another name in Inputs.
+_FIELDS = {"rows": "x", "experts": "x", "index": "choices", "scales": "weights"}
 _OPTIONS = ("comm", "outputs", "quant", "quant_layout", "strategy")
 _NOT_IN_SCHEMA = {  # what an op that lacks one of these arguments means
     **dict.fromkeys(Inputs._fields),
@@ -69,7 +65,7 @@ def _run(comm: str, request: _Tuple, inputs: _Tuple, scalars: _Tuple, strategy: 
     return tuple([empty((0,), (1,), dtype) if result is None else result for result in results])
 
 
-def _pretend(comm: str, request: _Tuple, inputs: _Tuple, scalars: _Tuple, strategy: str | None) -> Any:
+def _fake(comm: str, request: _Tuple, inputs: _Tuple, scalars: _Tuple, strategy: str | None) -> Any:
     x = inputs[0]
     layouts = dict(examine(Request(*request), Inputs(*inputs), x.device).layouts)
     if not request[0].endswith("_norm"):
@@ -97,31 +93,29 @@ def _implementation(method: str, schema: Any, serve: Callable[..., Any]) -> Call
     return implement
 
 
-def _register(method: str, schema: str, run: Callable[..., Any], pretend: Callable[..., Any]) -> None:
+def _register(method: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
     for name in (method, f"_unordered_{method}"):
         _library.define(name + schema)
         _library.impl(name, run, "CompositeExplicitAutograd")
         _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # no result has a gradient
-        torch.library.register_fake(f"tpfuse::{name}", pretend, lib=_library)
+        torch.library.register_fake(f"tpfuse::{name}", fake, lib=_library)
     keep_in_order(getattr(torch.ops.tpfuse, method).default)
 
 
 def _define(method: str, arguments: str, returns: str) -> None:
     schema = f"({arguments}, str? strategy=None) -> {returns}"
     parsed = parse_schema(method + schema)
-    _register(
-        method, schema, _implementation(method, parsed, _run), _implementation(method, parsed, _pretend)
-    )
+    _register(method, schema, _implementation(method, parsed, _run), _implementation(method, parsed, _fake))
 
 
 def _define_sharded(method: str) -> None:
     def run(x: Tensor, dim: int, comm: str, strategy: str | None = None) -> Any:
         return _named(comm)._call_sharded(method, x, dim, strategy, True)
 
-    def pretend(x: Tensor, dim: int, comm: str, strategy: str | None = None) -> Tensor:
+    def fake(x: Tensor, dim: int, comm: str, strategy: str | None = None) -> Tensor:
         return x.new_empty(result_shape(method, x, dim, _named(comm).world_size, x.device))
 
-    _register(method, "(Tensor x, int dim, str comm, str? strategy=None) -> Tensor", run, pretend)
+    _register(method, "(Tensor x, int dim, str comm, str? strategy=None) -> Tensor", run, fake)
 
 
 _define_sharded(GATHER)

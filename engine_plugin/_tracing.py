@@ -138,7 +138,7 @@ def _fill(buffers: list[Tensor], results: list[Tensor], names: str) -> None:
         buffer.copy_(result)
 
 
-def _pretend_to_fill(buffers: list[Tensor], results: list[Tensor], names: str) -> None:
+def _fake_fill(buffers: list[Tensor], results: list[Tensor], names: str) -> None:
     def distance(a: Tensor, b: Tensor) -> Any:
         return (
             b.storage_offset() * b.itemsize - a.storage_offset() * a.itemsize if share_storage(a, b) else None
@@ -152,12 +152,12 @@ _CALL = (
     "Tensor[] buffers, str names, str twice)"
 )
 _library = torch.library.Library("tpfuse", "FRAGMENT")
-for _run, _schema, _pretend in (
+for _run, _schema, _fake in (
     (_is_out_refused, f"{_CALL} -> Tensor", _is_out_refused),
     (_refuse_out, f"{_CALL} -> Tensor", lambda *_: torch.empty(0)),
-    (_fill, "(Tensor(a!)[] buffers, Tensor[] results, str names) -> ()", _pretend_to_fill),
+    (_fill, "(Tensor(a!)[] buffers, Tensor[] results, str names) -> ()", _fake_fill),
 ):
     _library.define(_run.__name__ + _schema)
     _library.impl(_run.__name__, _run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tpfuse::{_run.__name__}", _pretend, lib=_library)
+    torch.library.register_fake(f"tpfuse::{_run.__name__}", _fake, lib=_library)
 keep_in_order(torch.ops.tpfuse._refuse_out.default)

@@ -23,18 +23,18 @@ class Config(Options):
     no isolated first trial is possible. See docs/scaling-out.md.
 
     Attributes:
-        timeout_s: How long a kernel waits for a peer before the call fails. In an engine, it by default
-            follows the engine's own limit, and ends just before it.
+        timeout_s: How long a kernel waits for a peer before the call fails. In an engine, the default
+            is just under the engine's own limit.
         deterministic: Use only strategies that give the bits of `engine_plugin.reference`.
         max_sms: The most SMs that one call may fill. By default all, or this rank's share of a shared GPU.
         emulate: Run the kernels on CPU tensors, in the emulator.
         tune: Time the strategies at first start on a topology, instead of using the built-in plan.
         plan: A plan file to use instead of tuning.
-        transport: How workspaces are shared. "auto" tries "fabric" where the GPUs are in one, then "vmm",
-            then "ipc"; "none" uses only the backend.
-        multicast: Try the strategies that go through an NVLink switch, where the GPUs say they have one.
-        compression: A lossy code for allreduces of `compression_min_bytes` or more, for slow links.
-        workspace_bytes: Device memory a rank for messages in flight. Larger messages go in chunks.
+        transport: How workspaces are shared. "auto" tries "fabric" where the GPUs are in an NVLink
+            fabric, then "vmm", then "ipc"; "none" uses only the backend.
+        multicast: Try the strategies that go through NVSwitch, where the GPUs report multicast.
+        compression: A lossy codec for allreduces of `compression_min_bytes` or more, for slow links.
+        workspace_bytes: Device memory per rank for messages in flight. Larger messages go in chunks.
         register_graph_buffers: Let graphs read the peers' inputs in place. Turn it off where graph memory
             may be remapped, or where ranks may replay different graphs at the same time.
         dependent_launch: Overlap each launch with the kernels around it, on sm_90 and later.

@@ -38,7 +38,7 @@ class Quant:
 
     @classmethod
     def token_fp8(cls) -> Self:
-        """E4M3 with one fp32 scale a token."""
+        """E4M3 with one fp32 scale per token."""
         return cls("token_fp8")
 
     @classmethod

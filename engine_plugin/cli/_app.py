@@ -53,7 +53,7 @@ def _path_option(help: str, parser: Callable[[str], Path] = _path) -> Any:
 
 Ranks = Annotated[
     int | None,
-    Option(min=2, help="How many ranks to start. With fewer GPUs they share one. [default: one a GPU]"),
+    Option(min=2, help="How many ranks to start. With fewer GPUs they share one. [default: one per GPU]"),
 ]
 ConfigFile = Annotated[Path | None, _path_option("A YAML or JSON file of options.")]
 Emulate = Annotated[bool, Option("--emulate", help="Run the kernels on the CPU. Nothing is timed.")]

@@ -16,13 +16,13 @@ class Algorithm(NamedTuple):
     name: str
     kernel: str  # the class of its exchange
     hops: int
-    # What a rank's own loads and stores move over its link, in messages, from the number of ranks.
+    # From the number of ranks, the bytes that a rank's loads and stores move, as a multiple of the message.
     traffic: Callable[[int], float]
     # How many rows fit in one buffer, from the buffer's packs, a row's packs and the number of ranks.
     rows_that_fit: Callable[[int, int, int], int]
     needs: Literal["peer memory", "multicast", "compression"] = "peer memory"
     exact: bool = True
-    has_barrier: bool = False  # flags guard its data, which is otherwise its own flag
+    has_barrier: bool = False  # if not, it uses a Lamport buffer, where the data is its own flag
     reads_in_place: bool = False  # it can read the peers' registered inputs
 
 

@@ -55,7 +55,7 @@ def quantized_layouts(shape: Sequence[int], kind: str, layout: str) -> tuple[Lay
         return codes, Layout((tokens, 1), torch.float32)
     if layout == "row":
         return codes, Layout((tokens, groups), torch.float32)
-    # Padding starts each column on 16 bytes, as a GEMM's tensor copies need.
+    # Padding starts each column on a multiple of 16 bytes, as a GEMM's tensor copies need.
     stride = (1, tokens if layout == "column" else round_up(tokens, 4))
     if layout == "ue8m0":
         return codes, Layout((tokens, round_up(groups, 4) // 4), torch.int32, stride)

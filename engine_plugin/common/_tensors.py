@@ -104,7 +104,7 @@ def require(
 
 
 def packed(tensor: Tensor) -> Tensor:
-    """Contiguous, and on the 16 bytes that a kernel loads at once."""
+    """Contiguous, and aligned to the 16 bytes that a kernel loads at once."""
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -129,7 +129,7 @@ def _describe(name: str, causes: Iterable[str | None]) -> str:
 
 
 def grouped(values: Iterable[Value]) -> dict[Value, str]:
-    """From one value a rank: each distinct value, and who has it, as in "ranks 0, 2"."""
+    """From one value per rank: each distinct value, and who has it, as in "ranks 0, 2"."""
     holders: dict[Value, list[str]] = {}
     for rank, value in enumerate(values):
         holders.setdefault(value, []).append(str(rank))

@@ -26,7 +26,7 @@ class FabricInfo:
         registered = (
             self.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and self.status == pynvml.NVML_SUCCESS
         )
-        # A host whose switches lead nowhere else registers too, with a UUID of zeros.
+        # A host whose NVSwitches reach no other host registers too, with a UUID of zeros.
         return f"{self.cluster_uuid}/{self.clique_id}" if registered and int(self.cluster_uuid, 16) else None
 
 

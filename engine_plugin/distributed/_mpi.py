@@ -48,7 +48,7 @@ def process_groups(mpi_comm: "MPI.Comm", device: torch.device) -> OwnedGroup:
 
 
 def _open_store(votes: Bootstrap) -> Store:
-    """Rank 0 serves it for the life of the group, since NCCL meets there at its first call."""
+    """Rank 0 serves it for the life of the group, since NCCL's ranks rendezvous there at their first call."""
     hostnames = votes.gather(socket.gethostname())
     is_local = len(set(hostnames)) == 1
     host = _LOOPBACK if is_local else hostnames[0]

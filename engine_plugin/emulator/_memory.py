@@ -109,7 +109,7 @@ def map_pages(address: int | None, size: int, protection: int, fd: int = -1) -> 
 
 
 def guarded(size: int) -> int:
-    """As much again follows every mapping and reservation, inaccessible, so that an access past it faults."""
+    """The size with an inaccessible guard region of equal length, so that an access past the end faults."""
     return 2 * (size + -size % mmap.PAGESIZE)
 
 

@@ -16,7 +16,7 @@ class LaunchConfig(NamedTuple):
     blocks_per_row: int = 1
     blocks_per_sm: int = 1  # the compiler holds registers down so that this many fit
     loops: bool = True  # over rows; if not, each row has blocks of its own, and the critical path is shorter
-    control_warp: bool = False  # an extra warp per block exchanges headers and counts (csrc/sync/call.cuh)
+    control_warp: bool = False  # an extra warp per block handles headers and counters (csrc/sync/call.cuh)
 
     @property
     def block(self) -> int:

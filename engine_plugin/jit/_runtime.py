@@ -17,7 +17,7 @@ class Runtime(ABC):
     # On a GPU, loading a kernel can block behind one that waits for a peer, so all are loaded ahead.
     loads_ahead = True
     dependent_launch = True
-    was_captured = False  # whether `enter_stream` has ever met a capture
+    was_captured = False  # whether `enter_stream` has ever found its stream capturing
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache

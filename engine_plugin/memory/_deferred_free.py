@@ -1,8 +1,9 @@
 """Freeing memory only once every peer has let go of it, without ever waiting long for a peer.
 
 CUDA does not define freeing IPC memory that a peer has open, or unbinding memory that a late peer may still
-store to through a multicast address. So each rank counts itself out in the process group's store. Memory
-whose count is incomplete is tried again at later calls. If a peer has died, it goes with this process.
+store to through a multicast address. So each rank adds one to a counter in the process group's store when it
+lets go. Until the count is complete, later calls try again. If a peer has died, the memory is kept until
+this process ends.
 """
 
 import threading

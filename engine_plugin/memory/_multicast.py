@@ -1,4 +1,4 @@
-"""An address range whose offset o is offset o of one chunk on every rank. The NVLink switch does the rest."""
+"""A multicast address range: through NVSwitch, an access to it reaches the same offset on every rank."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ RETRY_DELAYS_S = (0.5, 1.0, 2.0, 4.0, 4.0)
 
 
 class Multicast:
-    """Construction only reserves `address`, which then leads nowhere until `connect`.
+    """Construction only reserves `address`, which is not mapped until `connect`.
 
     Both are collective. If one raises, it does so on every rank, and gives back what it took.
     """
@@ -67,7 +67,7 @@ class Multicast:
 
         def join() -> None:
             if bootstrap.rank != _CREATOR:
-                keep(import_handle(driver, sharing, ticket))
+                keep(import_handle(driver, sharing, shareable))
 
         def bind() -> None:
             driver.bind(handle, chunk, self._chunk_size)
@@ -80,7 +80,7 @@ class Multicast:
 
         with ExitStack() as connection:
             with ExitStack() as exported:
-                ticket = bootstrap.exchange("multicast: create", create)[_CREATOR]
+                shareable = bootstrap.exchange("multicast: create", create)[_CREATOR]
                 self._step("import", join)
             # Binding and mapping block until every device is added, with no deadline. Hence this vote.
             self._step("add the device", lambda: driver.add_device(handle))

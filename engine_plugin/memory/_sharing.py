@@ -30,7 +30,7 @@ def require_permitted(driver: Driver, sharing: Sharing) -> None:
 
 
 def export_handle(driver: Driver, sharing: Sharing, handle: int, exported: ExitStack) -> bytes:
-    """A ticket for `import_handle`, good while the handle is held and `exported` is open."""
+    """What a peer passes to `import_handle`. It is valid while the handle is held and `exported` is open."""
     if sharing == "fabric":
         with explaining_refusals(sharing):
             return driver.export_fabric(handle)
@@ -39,9 +39,9 @@ def export_handle(driver: Driver, sharing: Sharing, handle: int, exported: ExitS
     return exported.enter_context(serving([fd]))
 
 
-def import_handle(driver: Driver, sharing: Sharing, ticket: bytes) -> int:
+def import_handle(driver: Driver, sharing: Sharing, shareable: bytes) -> int:
     if sharing == "fabric":
         with explaining_refusals(sharing):
-            return driver.import_fabric(ticket)
-    with fetched(ticket, [0]) as [fd]:
+            return driver.import_fabric(shareable)
+    with fetched(shareable, [0]) as [fd]:
         return driver.import_fd(fd)

@@ -38,7 +38,7 @@ class _Allocation:
 
 
 class _Lease:
-    """Every storage over an allocation holds this, so its end is that of the last user."""
+    """Every storage over an allocation holds this, so it is finalized when the last user is gone."""
 
     def __init__(self, memory: "SymmetricMemory", allocation: _Allocation) -> None:
         self.memory, self.allocation = memory, allocation

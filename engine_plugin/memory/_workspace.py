@@ -75,7 +75,7 @@ class Workspace:
 
     @property
     def multicast_address(self) -> int:
-        """Its offset o is offset o of every block, for multimem instructions only. 0 if there is none."""
+        """The address of all ranks' blocks at once, for multimem instructions only. 0 if there is none."""
         return self._multicast.address if self._multicast else 0
 
     def require_bindable(self) -> None:
@@ -94,7 +94,7 @@ class Workspace:
             self._multicast = multicast
 
     def drop_multicast(self) -> None:
-        """Call it on every rank, once no kernel uses the address. A switch has room for few objects."""
+        """Call it on every rank, once no kernel uses the address. NVSwitch has room for few objects."""
         multicast, self._multicast = self._multicast, None
         if multicast:
             multicast.close()
@@ -130,7 +130,7 @@ class Workspace:
         if self.suspended:
             self._share_chunks()
             if self._multicast:
-                # Graphs hold its address, so the workspace cannot wake without it.
+                # Graphs hold its address, so the workspace cannot resume without it.
                 with ExitStack() as undo:
                     undo.push(self._memory)
                     self._multicast.connect(self._own_chunk)
@@ -211,9 +211,9 @@ class Workspace:
             return export_handle(driver, sharing, handles[own_rank], exported)
 
         def import_peers() -> None:
-            for rank, ticket in enumerate(tickets):
+            for rank, shareable in enumerate(shareables):
                 if rank != own_rank:
-                    keep(rank, import_handle(driver, sharing, ticket))
+                    keep(rank, import_handle(driver, sharing, shareable))
 
         def map_all() -> None:
             for rank, address in enumerate(self.addresses):
@@ -224,7 +224,7 @@ class Workspace:
         with ExitStack() as memory:
             self._step("allocate", allocate)
             with ExitStack() as exported:
-                tickets = self._bootstrap.exchange(self._name("export"), export)
+                shareables = self._bootstrap.exchange(self._name("export"), export)
                 self._step("import", import_peers)
             self._step("map", map_all)
             self._memory, self._own_chunk = memory.pop_all(), handles[own_rank]

@@ -77,7 +77,7 @@ def connect(
     make_candidates: MakeCandidates,
     is_trial: bool = False,
 ) -> Connection | Fallback:
-    """Collective. Close the result's `resources` when done. It raises only for what the user must mend."""
+    """Collective. Close the result's `resources` when done. It raises only for what the user must fix."""
     if device.type == "cpu" and not config.emulate:
         return Fallback("the device is a CPU, and emulate is off")
 

@@ -22,7 +22,7 @@ class CapturedGraphs:
         self._release: Callable[[], None] = lambda: None
 
     def release(self) -> None:
-        """Collective. Unmap the peers' buffers. If the graphs are replayed after all, they stage."""
+        """Collective. Unmap the peers' buffers. Later replays copy their inputs through the workspace."""
         self._release()
 
 

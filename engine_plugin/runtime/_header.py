@@ -27,7 +27,7 @@ ROW_NUMBERS = (1 << _FIELD_BITS[0]) - 1  # how many the digest can tell apart
 class Header(NamedTuple):
     """Readable fields, for the error message, and a digest of all else that the ranks must share.
 
-    A registered call XORs its row's number into the digest.
+    A call with a registered input XORs the number of its row in the graph table into the digest.
     """
 
     digest: int

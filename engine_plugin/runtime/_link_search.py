@@ -61,7 +61,7 @@ class LinkSearch:
             }
             admitted = tuple(name for name, test in tests.items() if self._passes(link, name, test))
             if link.workspace.multicast_address and multicast_tests.keys().isdisjoint(admitted):
-                link.drop_multicast()  # NVSwitch has room for few objects, and waking would make it again
+                link.drop_multicast()  # NVSwitch has room for few objects, and a resume would remake it
             # Where allreduce strategies were tried, the gathers alone do not make a link worth keeping.
             if not any(name in admitted for name in tests.keys() & self.strategies or tests):
                 raise SetupError("; ".join(self.refused.values()))

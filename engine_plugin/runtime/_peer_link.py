@@ -20,7 +20,7 @@ from engine_plugin.runtime._launcher import Launcher
 
 _log = logging.getLogger("tpfuse")
 
-_GOODBYE_TIMEOUT_S = 2.0
+_CLOSING_HANDSHAKE_TIMEOUT_S = 2.0
 
 
 class HandshakeSpec(NamedTuple):
@@ -107,14 +107,14 @@ class PeerLink(Launcher):
             self._empty_workspace()
             self.is_suspended = False  # only now, so that a second try empties the workspace too
 
-    def finish(self, says_goodbye: bool = True) -> None:
+    def finish(self, notifies_peers: bool = True) -> None:
         """Call it before `close`. It needs no peer; one that goes on learns of the close at its next call."""
         self.runtime.synchronize()
         if failure := self.failure():
             _log.error("%s", failure)
-        elif says_goodbye and not self.is_suspended:
+        elif notifies_peers and not self.is_suspended:
             # A peer that answers has finished its last call, so it no longer reads this rank's memory.
-            self.set_timeout(min(self.timeout_s, _GOODBYE_TIMEOUT_S))
+            self.set_timeout(min(self.timeout_s, _CLOSING_HANDSHAKE_TIMEOUT_S))
             with suppress(CollectiveError):
                 self.handshake(operation="close")
 

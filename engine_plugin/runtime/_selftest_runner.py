@@ -1,4 +1,4 @@
-"""Running the test that admits a strategy: attributes can lie, so it must give the right bits on this group.
+"""Running the test that admits a strategy: whatever the GPUs claim, it must give the right bits here.
 
 A stray store shows in the guard values around an output, or in the part of the workspace that no call should
 have changed.

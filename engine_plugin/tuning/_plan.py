@@ -21,9 +21,8 @@ KINDS = ("plain", "fused", "moe")
 # "registered" is a graph whose input the peers read in place; "graph" is any other.
 MODES = ("eager", "graph", "registered")
 
-Rules = tuple[
-    tuple[float, str], ...
-]  # each strategy, after the largest size that it serves; the last is infinite
+# Pairs of a size and the strategy that serves messages up to it. The last size is infinite.
+Rules = tuple[tuple[float, str], ...]
 
 _LARGER = "larger"
 _PREAMBLE = """\

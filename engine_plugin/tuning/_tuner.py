@@ -22,23 +22,23 @@ _ROW_BYTES = HIDDEN * torch.bfloat16.itemsize
 _QUICK_TOKENS = tuple(2**power for power in range(13))  # 8 KiB to 32 MiB
 # To 128 MiB. They are even, so that the stopwatch can pair them into wide rows.
 _THOROUGH_TOKENS = (1, *sorted({2 * round(2 ** (power / 2)) for power in range(27)}))
-# A strategy keeps the next size unless another is this much faster, so that noise does not shred the plan.
+# A strategy keeps the next size unless another is this much faster, so that noise does not fragment the plan.
 _MARGIN = 1.02
 # A disturbance only ever adds time, and one that decided a size would stay in the cached plan.
 _PASSES = 2
-# One-shot only falls further behind as messages grow.
-_HOPELESS = 2.0
+# A one-shot this many times slower than its two-shot is no longer timed: larger messages only widen the gap.
+_PRUNING_RATIO = 2.0
 _TWO_SHOT = {
     row.has_barrier: row.name for row in ALGORITHMS.values() if row.hops == 2 and row.needs == "peer memory"
 }
-_RIVALS = {row.name: _TWO_SHOT[row.has_barrier] for row in ALGORITHMS.values() if row.hops == 1}
+_TWO_SHOT_OF = {row.name: _TWO_SHOT[row.has_barrier] for row in ALGORITHMS.values() if row.hops == 1}
 
 
 class Stopwatch(Protocol):
     def __call__(
         self, kind: str, tokens: int, candidates: Sequence[Candidate], passes: int
     ) -> list[list[float]]:
-        """Collective. This rank's seconds a call: for each pass, for each candidate."""
+        """Collective. This rank's seconds per call: for each pass, for each candidate."""
 
 
 MakeStopwatch = Callable[[Dispatcher, Examples, int], Stopwatch]  # the last is the number of rounds
@@ -57,7 +57,7 @@ def tune(
     thorough: bool = False,
     progress: Progress | None = None,
 ) -> Plan:
-    """Collective. `strategies` says which may run in each mode. All ranks share the times, so the plan."""
+    """Collective. `strategies` says which may run in each mode. All ranks get the same times and plan."""
     sizes = _THOROUGH_TOKENS if thorough else _QUICK_TOKENS
 
     def best_pass(kind: str, tokens: int, candidates: list[Candidate]) -> dict[Candidate, float]:
@@ -93,7 +93,7 @@ def tune(
             for mode in captured[kind]:
                 timings[kind, mode].append({c[1]: time for c, time in times.items() if c[0] == mode})
             timings[kind, "eager"].append(eagerly(kind, tokens, timings[kind, "graph"][-1]))
-            running = [c for c in running if not _is_hopeless(c, times)]
+            running = [c for c in running if not _is_pruned(c, times)]
             if progress is not None:
                 progress(kind_number * len(sizes) + size_number + 1, len(KINDS) * len(sizes))
     rules = {
@@ -104,16 +104,16 @@ def tune(
 
 
 def _winner(times: _Times, last_winner: str | None) -> str:
-    def handicapped(name: str) -> float:
+    def with_margin(name: str) -> float:
         return times[name] / (_MARGIN if name == last_winner else 1)
 
-    return min(times, key=handicapped)
+    return min(times, key=with_margin)
 
 
-def _is_hopeless(candidate: Candidate, times: Mapping[Candidate, float]) -> bool:
+def _is_pruned(candidate: Candidate, times: Mapping[Candidate, float]) -> bool:
     mode, name = candidate
-    rival = times.get((mode, _RIVALS.get(name, "")), math.inf)
-    return times[candidate] > _HOPELESS * rival
+    two_shot = times.get((mode, _TWO_SHOT_OF.get(name, "")), math.inf)
+    return times[candidate] > _PRUNING_RATIO * two_shot
 
 
 def _rules(sizes: Sequence[int], timings: Sequence[_Times]) -> Rules:

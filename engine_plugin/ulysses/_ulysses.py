@@ -121,7 +121,7 @@ class Ulysses:
         """Start `[batch, own tokens, all heads, head_size] -> [batch, all tokens, own heads, head_size]`.
 
         Args:
-            fp8: Send E4M3 with one scale a token and head. The result has the dtype of `x` all the same.
+            fp8: Send E4M3 with one scale per token and head. The result has the dtype of `x` all the same.
         """
         return self._start("to_heads", x, layout, fp8, strategy)
 
@@ -166,7 +166,7 @@ class Ulysses:
             if push is None and not capturing:
                 # The kernel compares layouts as it runs, whereas the backend may hang on unequal messages.
                 self._agreement.confirm(layout)
-            # Every copy of an integer keeps its bits.
+            # As integers, the values keep their bits through every copy, NaNs too.
             values = x if fp8 else x.view(_INTEGERS.get(x.itemsize, x.dtype))
             table = route.table(device, capturing)
             if push is None:

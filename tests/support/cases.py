@@ -40,7 +40,7 @@ def communicator(ctx, **options):
 
 
 def pretend(ctx, machine):
-    """The machine that communicators made from now on find themselves on (memory/_pretend.py)."""
+    """The machine that communicators made from now on find themselves on (emulator/_pretend.py)."""
     ctx.monkeypatch.setenv("TPFUSE_PRETEND", machine)
     if not ctx.emulate:  # Only a GPU's claims change: its driver allows and refuses what it always does.
         ctx.monkeypatch.setattr(

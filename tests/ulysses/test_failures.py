@@ -54,7 +54,7 @@ def test_bad_arguments_are_named_before_anything_is_sent(ranks):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"tokens": (1,)}, ValueError, "one count a rank"),
+        ({"tokens": (1,)}, ValueError, "one count per rank"),
         ({"tokens": (1, 2.5)}, TypeError, "tokens: 2.5 is not an integer"),
         ({"batch": -1}, ValueError, "batch: -1 is negative"),
         ({"dtype": "bf16"}, TypeError, "dtype must be a torch.dtype"),

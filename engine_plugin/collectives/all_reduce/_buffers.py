@@ -1,4 +1,4 @@
-"""Getting a call's tensors into the form that kernels take: contiguous, and on 16 bytes.
+"""Getting a call's tensors into the form that kernels take: contiguous, and aligned to 16 bytes.
 
 A tensor that is not goes through a local copy, so no rank's addresses or strides decide anything shared.
 """
@@ -36,7 +36,7 @@ def take_out(
 
 
 def check_out(operation: Operation, out: Mapping[str, Tensor], device: torch.device, is_named: bool) -> None:
-    """All that needs no address. A call with one output takes `out` itself, not a mapping."""
+    """The checks that need no address. A call with one output takes `out` itself, not a mapping."""
     layouts = {OUTPUTS[place]: layout for place, layout in operation.layouts}
     require_mapping(out)
     for output, tensor in out.items():
@@ -135,7 +135,7 @@ def deliver(results: Outputs, given: Outputs, out: Mapping[str, Tensor]) -> Outp
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    """Whether the two tensors' extents meet. Interleaved views count as meeting."""
+    """Whether the two tensors' address ranges overlap. Interleaved views count as overlapping."""
     return a.data_ptr() < b.data_ptr() + extent(b) and b.data_ptr() < a.data_ptr() + extent(a)
 
 

@@ -133,7 +133,7 @@ class Dispatcher:
             mode = "graph" if registry is None else "registered"
         if self.symmetric is not None and _is_symmetric(self.symmetric, operation, inputs[0]):
             mode, registry = "symmetric" if mode == "eager" else "registered", self.symmetric
-            # Whether a rank sums in place is its own affair, and must not decide how the peers read.
+            # Whether a rank sums in place is a local choice, and must not decide how the peers read.
             buffers = given and [None if b is None or _buffers.overlap(b, inputs[0]) else b for b in given]
         route = operation.routes.get((mode, strategy)) or self._route(operation, mode, strategy)
         if not route.claims:
@@ -284,7 +284,7 @@ class Dispatcher:
 
 
 def kind_of(signature: Signature) -> str:
-    """What a plan calls it."""
+    """The kind of call, as a plan file names it."""
     return "moe" if signature.prologue.kind != "tensor" else "fused" if signature.hidden else "plain"
 
 

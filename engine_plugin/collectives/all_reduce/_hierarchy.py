@@ -17,7 +17,7 @@ _REMEMBERED_SIZES = 1024
 
 
 class Hierarchy:
-    """With L ranks an island, a rank gives the backend 1/L of the message, and 16 bytes.
+    """With L ranks per island, a rank gives the backend 1/L of the message, plus 16 bytes.
 
     Those 16 bytes are a failure flag, the alarm. They stay zero until a kernel fails and makes them NaN.
     The backend's sum carries that to every island, so none mistakes a failed island's data for a result.

@@ -1,4 +1,4 @@
-"""One operation's launches, ready but for a call's addresses and scalars. This is the eager hot path."""
+"""One operation's launches, lacking only a call's addresses and scalars. This is the eager hot path."""
 
 import ctypes
 import struct
@@ -26,7 +26,7 @@ _FIRST_OUTPUT = len(Inputs._fields)
 _ADDRESS_BYTES = AllReduceArgs.registered.offset
 _SCALARS_OFFSET, _pack_scalars = AllReduceArgs.routed_scale.offset, struct.Struct("3f").pack_into
 _CALL_BYTES = AllReduceArgs.chunk.offset  # all that a call's chunks have in common
-_NOWHERE = torch.device("meta")
+_META = torch.device("meta")
 
 
 class KernelCall:
@@ -39,7 +39,7 @@ class KernelCall:
         self._is_ragged = operation.nbytes % PACK_BYTES != 0
         self._has_scales = any(place == _buffers.SCALE for place, _ in operation.layouts)
         self._outputs = [
-            (place, layout.shape, layout.empty(_NOWHERE).stride(), layout.dtype)
+            (place, layout.shape, layout.empty(_META).stride(), layout.dtype)
             for place, layout in operation.layouts
         ]
         self._gpu: int | None = device.index

@@ -56,9 +56,9 @@ def size_classes(signature: Signature, exchange: str, has_clusters: bool) -> lis
         SizeClass(cover(min(widest, 2), 2, control_warp=exchanges), 1024),
     ]
     if exchanges and signature.prologue.kind != "tensor":
-        # A push holds two rows, and with four packs a thread the experts' loads would spill.
+        # A push holds two rows, and with four packs per thread the experts' loads would spill.
         bulk = SizeClass(cover(1, 2, loops=True), math.inf)
-        # Where blocks share an SM, fewer loads in flight pay for room to start the next kernel early.
+        # Where blocks share an SM, fewer loads in flight free the registers to start the next kernel early.
         roomy = thin[0].launch_config
         blocks = min(_LEAN_THREADS_PER_SM // roomy.block, MOST_CONTROL_WARPS)
         if blocks > roomy.blocks_per_sm and 0 < signature.prologue.top_k <= _MOST_LEAN_EXPERTS:

@@ -68,7 +68,7 @@ class Launches:
     def of(
         self, signature: Signature, exchange: str, shape: Sequence[int], unfused: bool = False
     ) -> list[Launch]:
-        """Those of an allreduce whose sum has this shape.
+        """The launches of an allreduce whose sum has this shape.
 
         `unfused` ones only sum a tensor, but the peers cannot tell them from the signature's own.
         """

@@ -17,11 +17,11 @@ from engine_plugin.jit._kernel import DTYPES, PACK_BYTES
 LARGEST_HIDDEN = 32768
 LARGEST_TOP_K = 32
 
-OUTPUTS = ("sum", "residual", "norm", "quant", "scale")  # in the order of Params
+OUTPUTS = ("sum", "residual", "norm", "quant", "scale")  # in the order of AllReduceArgs
 
 
 class Inputs(NamedTuple):
-    """A call's tensors, in the order of Params."""
+    """A call's tensors, in the order of AllReduceArgs."""
 
     x: Tensor  # the tensor, the MoE rows, or the experts' outputs
     choices: Tensor | None = None  # MoE's index
@@ -54,8 +54,8 @@ class Operation:
     layouts: list[tuple[int, Layout]]  # each output that is written, by its place in OUTPUTS
     x_rows: int
     places: list[int]  # of the inputs that are given
-    routes: dict[tuple[str, str | None], Any] = field(default_factory=dict)  # the dispatcher's
-    good_buffers: set[object] = field(default_factory=set)  # the keys of those that `out` has passed with
+    routes: dict[tuple[str, str | None], Any] = field(default_factory=dict)  # cached by the dispatcher
+    good_buffers: set[object] = field(default_factory=set)  # the keys of `out` buffers already checked
 
     @property
     def nbytes(self) -> int:

@@ -1,6 +1,6 @@
 """The allreduces that a strategy must get right before it serves a group.
 
-There is a call of a size for each launch configuration, with other data each time, so that stale data shows.
+Each launch configuration gets a call of its size, with new data each time, so that stale data shows.
 Rows and messages are ragged, and each of the two buffers serves ever larger calls.
 """
 
@@ -50,7 +50,7 @@ class AllReduceTests:
         tests = {}
         for strategy in dispatcher.context.admitted:
             algorithm, is_coded = ALGORITHMS.get(strategy), strategy == COMPRESSED
-            # Small whole numbers add up to the same bits in any order.
+            # Small integers add up to the same bits in any order.
             kind = not (is_coded or (algorithm and algorithm.exact)), is_coded
             if kind not in self._cases:
                 self._cases[kind] = _make_cases(launches, rank, world, dispatcher.device, *kind)
@@ -83,7 +83,7 @@ def _launch(
 
 
 def _make_cases(
-    launches: Launches, rank: int, world: int, device: torch.device, is_whole: bool, is_coded: bool
+    launches: Launches, rank: int, world: int, device: torch.device, uses_integers: bool, is_coded: bool
 ) -> list[_Case]:
     add: Callable[[Sequence[Tensor]], Tensor] = (
         partial(_codecs.all_reduce, codec=launches.codec) if is_coded else reference.all_reduce
@@ -94,7 +94,7 @@ def _make_cases(
     def draw(tokens: int, width: int, dtype: torch.dtype) -> list[Tensor]:
         """One part for each rank, and two more."""
         values = noise(tokens + world + 1, width)
-        values = (values.round() if is_whole else values).to(dtype)
+        values = (values.round() if uses_integers else values).to(dtype)
         return [values[start : start + tokens] for start in range(world + 2)]
 
     def plain(parts: list[Tensor]) -> _Case:

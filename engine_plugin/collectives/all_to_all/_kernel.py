@@ -104,7 +104,7 @@ class PushKernel:
         return 2 * (self._link.buffer_bytes // spec.slot_bytes) // (self._world - 1)
 
     def _launches(self, route: Route, fp8: bool) -> list[Launch]:
-        """One a chunk. Even an empty call has one, so that the ranks compare their headers."""
+        """One per chunk. Even an empty call has one, so that the ranks compare their headers."""
         layout = route.layout
         spec, row = AllToAllSpec(self._world, layout.dtype if fp8 else None), _Row.of(layout, fp8)
         tiles = -(-route.most_rows * row.lanes // TILE_LANES)

@@ -31,7 +31,7 @@ class Layout:
         for name in ("tokens", "heads"):
             object.__setattr__(self, name, _counts(name, getattr(self, name)))
         if not self.tokens or len(self.tokens) != len(self.heads):
-            raise ValueError(f"tokens and heads need one count a rank, not {self.tokens} and {self.heads}")
+            raise ValueError(f"tokens and heads need one count per rank, not {self.tokens} and {self.heads}")
         if not isinstance(self.dtype, torch.dtype):
             raise TypeError(f"dtype must be a torch.dtype, not {self.dtype!r}")
 

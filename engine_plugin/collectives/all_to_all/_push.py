@@ -90,19 +90,19 @@ class Push:
         self._is_dropped = not self.was_captured
         if self._is_dropped and not is_capturing(self._device) and self._changing.acquire(blocking=False):
             try:
-                self._close(says_goodbye=False)
+                self._close(notifies_peers=False)
             finally:
                 self._changing.release()
 
     def close(self) -> None:
         """A peer that goes on learns of it at its next transfer, well before the deadline."""
         with self._changing:
-            self._close(says_goodbye=True)
+            self._close(notifies_peers=True)
 
-    def _close(self, says_goodbye: bool) -> None:
+    def _close(self, notifies_peers: bool) -> None:
         if self._is_closed:
             return
         with self._owned:
             self._link.runtime.synchronize()
             self._last_failure, self._is_closed = self._link.failure(), True
-            self._link.finish(says_goodbye)
+            self._link.finish(notifies_peers)

@@ -134,7 +134,7 @@ class Shards:
         return backend.exact_reduce_scatter(x, dim) if is_exact else backend.reduce_scatter(x, dim)
 
     def _padded(self, method: str, x: Tensor, route: _Route, kernel: ShardKernel) -> Tensor:
-        """Through a matrix with one shard a row, each padded to whole packs."""
+        """Through a matrix with one shard per row, each padded to whole packs."""
         world, runs, run_values = self._world, route.runs, route.run_values
         values = runs * run_values
         width = round_up(values, PACK_BYTES // x.itemsize)
