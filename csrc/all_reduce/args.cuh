@@ -20,7 +20,7 @@ struct AllReduceArgs {
   Pack* norm_out;
   void* quant_out;
   void* scale_out;
-  const u64* registered;  // null, or a row: where each rank has the memory that holds `x`, then a tag
+  const u64* registered;  // null, or a table row: each rank's address of `x`'s memory, then a tag
   u64 registered_tag;     // a row with another tag is another call's, unless its tag is zero
   float routed_scale;
   float eps;

@@ -1,9 +1,9 @@
-// Compressing a span for a slow link. engine_plugin/collectives/all_reduce/_codecs.py defines each codec, and
-// bounds its error.
+// Compressing a span (tile.cuh) for a slow link.
+// engine_plugin/collectives/all_reduce/_codecs.py defines each codec, and bounds its error.
 //
 // A lane's codes make one string of bits, which is cut into words and then, for what is left, a half word and
-// a byte. Each piece has a plane of the slot to itself, so that every access is warp-contiguous. The scales
-// come last.
+// a byte. The slot holds piece i of all 32 lanes side by side, as one plane, so that every access is
+// warp-contiguous. The scales come last.
 #pragma once
 
 #include <common/minifloat.cuh>

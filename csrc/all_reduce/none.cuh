@@ -1,4 +1,4 @@
-// No exchange: a prologue before the backend's allreduce, or a epilogue after it.
+// No exchange: a prologue before the backend's allreduce, or an epilogue after it.
 #pragma once
 
 #include <all_reduce/args.cuh>

@@ -21,7 +21,7 @@ class OneHop {
     }
   }
 
-  // A poll that sets out before the data can have landed only holds up the one that would find it.
+  // A poll issued before the data can have landed only delays the next poll, which would find it.
   DEVICE void delay_first_poll(const Tile<S>& tile) const {
     constexpr u32 kRowBytes = (kMulticast ? 1 : kWorld - 1) * Tile<S>::kRowPacks * sizeof(Pack);
     ptx::idle_for(min(kFlightCycles + tile.rows() * kRowBytes / kBytesPerCycle, kLongestIdle));
@@ -56,7 +56,7 @@ class OneHop {
   }
 
  private:
-  // Within one chip. Any link takes longer.
+  // A store's latency and bandwidth within one chip. Any link is slower.
   static constexpr u32 kFlightCycles = 240, kBytesPerCycle = 1024;
   // A busy link holds up the stores themselves, and idling after that would add to its time.
   static constexpr u32 kLongestIdle = 800;

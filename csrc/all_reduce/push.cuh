@@ -3,8 +3,8 @@
 //
 // A block with many rows sends the next before it receives this one, so the data has time to land. A thread
 // waits only for the same thread of other ranks, for a step that comes earlier in their order, and reaches
-// the epilogue's barriers having sent all that such steps need, so no cycle forms. lamport.cuh has the rest
-// of the argument.
+// the epilogue's barriers having sent all that such steps need, so no cycle forms.
+// lamport.cuh has the rest of the argument.
 #pragma once
 
 #include <all_reduce/args.cuh>
@@ -21,8 +21,7 @@ class Push {
   template <class Prologue, class Epilogue>
   DEVICE void run(const Prologue& prologue, Epilogue& epilogue, Tile<S> tile) const {
     auto inputs = prologue.prefetch(tile);
-    // Unless the prologue is one load, the epilogue's loads come after the sends, which would queue behind
-    // them.
+    // The sends would queue behind the epilogue's loads, so they go first unless the prologue is one load.
     constexpr bool kEpilogueLoadsFirst = !S::kLoops && S::kPacks == 1 && !Prologue::kGathers;
     typename Epilogue::Operands operands;
     if constexpr (kEpilogueLoadsFirst) operands = epilogue.prefetch(tile);

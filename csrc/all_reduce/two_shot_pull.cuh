@@ -3,8 +3,8 @@
 //
 // Inputs are read only in the first pass, so the flags that announce the sums are also the done-reading
 // handshake. A sum may replace its owner's staged input, since nobody else reads that span. The sums
-// themselves stay until the buffer's next use, two calls on (call.cuh). barrier.cuh has the rest of the
-// argument.
+// themselves stay until the buffer's next use, two calls on (call.cuh).
+// barrier.cuh has the rest of the argument.
 #pragma once
 
 #include <all_reduce/pull.cuh>
@@ -48,7 +48,7 @@ class TwoShotPull : Pull<S> {
   static constexpr u32 kWarps = S::kThreads / kWarp;
   static constexpr u32 kBlockSpans = kWarps * S::kPacks;
 
-  // `span` is the number of the tile's first, as `add_up_own_spans` counts them.
+  // `span` is the number of the tile's first span, as `add_up_own_spans` counts them.
   DEVICE Packs<S> read_sums(const Call<S>& call, const Tile<S>& tile, u32 span) const {
     Packs<S> packs;
     UNROLL for (u32 v = 0; v < S::kPacks; ++v) {
@@ -61,7 +61,7 @@ class TwoShotPull : Pull<S> {
   }
 
   // Number a block's spans through all its rows: span s belongs to rank (s + block) mod W. The warps share
-  // this rank's evenly, whichever of them will consume the sums.
+  // this rank's spans evenly, whichever of them will consume the sums.
   DEVICE void add_up_own_spans(const Call<S>& call, const Tile<S>& tile) const {
     constexpr u32 kWorld = S::kWorld, kBatch = kNvls ? 4 : kGatherBatch<S>, kStep = kWarps * kWorld;
     const auto row = [](u32 span) {

@@ -1,7 +1,7 @@
 // Each span has an owner, who receives it from all, adds it up and sends the sum to all: two hops,
 // 2N(W-1)/W bytes per rank. Owning spans rather than rows shares out even a single token.
 //
-// The buffer has two halves. W spans in a row have W different owners, so in the first half an owner uses
+// The buffer has two halves. W consecutive spans have W different owners, so in the first half an owner uses
 // their W places for its W senders. The second half takes each sum at the span's own place.
 // push.cuh and lamport.cuh have the protocol's argument.
 #pragma once

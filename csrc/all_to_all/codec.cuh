@@ -1,5 +1,5 @@
-// What a unit of a row becomes on the wire. engine_plugin/collectives/all_to_all/_reference.py defines the
-// FP8 form.
+// What a unit of a row becomes on the wire.
+// engine_plugin/collectives/all_to_all/_reference.py defines the FP8 form.
 #pragma once
 
 #include <common/minifloat.cuh>

@@ -1,6 +1,5 @@
 // The all-to-all over peer memory. A block reads its tiles of the input where they lie, codes them and stores
-// them in the peers' workspaces. Then it moves what the same block of each peer has stored here to the
-// output.
+// them in the peers' workspaces. Then it moves what the same block of each peer stored here to the output.
 //
 // Slots. A launch covers the same run of tiles of every message. Each pair of a tile and a distance from
 // sender to receiver has a slot in the receiver's workspace, and slots go to blocks in turn. All ranks have
@@ -49,7 +48,7 @@ class AllToAll {
     call_.begin(0);
     for (u32 slot = ptx::block_index(); slot < slots; slot += blocks) send(slot);
     Barrier<S>::signal(call_, kInputReady);
-    // While the flags travel. The last blocks have the fewest slots, so they go first.
+    // This runs while the flags travel. The last blocks have the fewest slots, so they go first.
     for (u32 i = blocks - 1 - ptx::block_index(); i < args_.tiles; i += blocks) keep(i);
     Barrier<S>::template await<true>(call_, kInputReady);
     for (u32 slot = ptx::block_index(); slot < slots; slot += blocks) receive(slot);

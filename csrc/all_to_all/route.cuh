@@ -74,7 +74,7 @@ class Units {
   }
 
   DEVICE bool holds(u32 v) const { return holds_[v]; }
-  // A unit's packs lie a row's units apart, so that neighbouring threads touch neighbouring packs.
+  // A unit's packs are strided by the units per row, so neighbouring threads touch neighbouring packs.
   DEVICE u64 offset(u32 v, u32 pack) const { return offsets_[v] + pack * row_units_; }
 
  private:

@@ -114,7 +114,7 @@ DEVICE Pack sum_in_passes(Fetch fetch) {
   return round_to<Dtype>(total);
 }
 
-// Row `row` of a table with N values a row, in as few loads as its width allows.
+// Row `row` of a table with N values per row, in as few loads as its width allows.
 template <class Dtype, u32 N>
 class Row {
   using Bits = typename Dtype::Bits;

@@ -12,11 +12,11 @@ constexpr u32 kMaxStrategies = 16;
 
 // A rank's private device memory.
 struct alignas(16) State {
-  u64 progress;  // the epoch, above a count of this call's finished blocks
+  u64 progress;  // high bits: the epoch; low bits: this call's finished blocks
   u32 failed;    // sticky: zero, or a mark of the call that failed
   u64 timeout_ns;
   u32* alarm;      // null, or a word to set on failure, for ranks of other islands to see
-  u64 unused[12];  // every block reads the line above; the atomics below stay off it
+  u64 unused[12];  // keeps the atomics below off the cache line that every block reads
   u32 started;     // calls that have begun, modulo 2^31
   u32 reporters;   // threads that have failed; only the first reports
   u64 calls[kMaxStrategies];

@@ -51,7 +51,7 @@ DEVICE u32 max_of_lanes(u32 value) {
   return is_upper ? upper : lower;
 }
 
-template <class S, u32 kRounds>  // reductions a row
+template <class S, u32 kRounds>  // reductions per row
 class RowReducer {
  public:
   // Touches only shared memory, so it may run before the dependent-launch wait.
@@ -95,7 +95,7 @@ class RowReducer {
     return collect(set, Max{});
   }
 
-  // Two rounds in the time of one, which takes a cluster's slots. `of_thread()` fills the sum's idle cycles.
+  // A sum and a maximum in one round, in clusters only. `of_thread()` runs in the sum's idle cycles.
   template <class Peak, class Meanwhile>
   DEVICE float sum_and_max(const Array<u32, S::kPacks>& of_packs, Peak of_thread, u32& largest,
                            Meanwhile meanwhile) {

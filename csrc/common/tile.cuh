@@ -49,8 +49,7 @@ class Tile {
   DEVICE u32 row() const { return row_; }                       // within this launch
   DEVICE u32 token() const { return chunk_.first_row + row_; }  // within the message
 
-  // Where this thread's pack number `v` lies: in the row, in this launch, in which of its spans, and in the
-  // message.
+  // Where this thread's pack `v` lies: in the row, in this launch, in which span, and in the message.
   DEVICE u32 column(u32 v) const { return column_ + v * kWarp; }
   DEVICE u32 position(u32 v) const { return row_ * kRowPacks + column(v); }
   DEVICE u32 span(u32 v) const { return row_ * kRowSpans + column_ / kWarp + v; }

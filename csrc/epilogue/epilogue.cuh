@@ -1,6 +1,6 @@
-// The epilogue: bias, norm, residual, norm and quantisation, each if the spec asks. reference.py defines
-// them. A thread reads its packs of an input before it writes the same packs of an output, so the two may be
-// one tensor.
+// The epilogue: bias, norm, residual, norm and quantisation, each if the spec asks.
+// reference.py defines them. A thread reads its packs of an input before it writes the same packs of an
+// output, so the two may be one tensor.
 #pragma once
 
 #include <common/row_reducer.cuh>

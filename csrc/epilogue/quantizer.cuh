@@ -66,7 +66,7 @@ DEVICE Array<float, N> divide(Array<float, N> values, float divisor, float bound
 // A per-token scale needs the norm's largest magnitude, and the norm needs the sum of squares. To find both
 // in one round, the threads also exchange `peak`, the largest |value * weight|. Times the norm's factor, that
 // is the wanted magnitude but for the order of two roundings: within five ulps of fp32, while nothing
-// underflows or overflows. So unless the dtype's rounding falls in that span, it gives the same bits.
+// underflows or overflows. So unless the dtype's rounding falls in that range, it gives the same bits.
 
 template <u32 N>
 DEVICE u32 peak_of(const Array<float, N>& products, const Array<float, N>& weights) {
@@ -163,8 +163,7 @@ class Quantizer {
     return u64(tile.token()) * args_.scale_row_stride + u64(column) * args_.scale_column_stride;
   }
 
-  // Stores scale number `group` of a row's `kGroups`, four to a word. The last one zeroes the rest of its
-  // word.
+  // Stores scale `group` of a row's `kGroups`, four per word. The last one zeroes the rest of its word.
   template <u32 kGroups>
   static DEVICE void store_scale_byte(u32* word, u32 group, u32 code) {
     u8* bytes = reinterpret_cast<u8*>(word);

@@ -25,7 +25,7 @@ struct MoeFinalizePrologue {
     const bool is_first = ptx::thread_index() == 0;
     ptx::warm_l2(Index::address(args.index, tile.token()), is_first);
     if constexpr (S::kWeighted) ptx::warm_l2(Weights::address(args.weights, tile.token()), is_first);
-    // With one pack a thread, the load hides behind the index's anyway.
+    // With one pack per thread, this load overlaps the index's load anyway.
     if constexpr (S::kShared && S::kPacks > 1) tile.warm(args.shared);
   }
 

@@ -1,5 +1,4 @@
-// One call on a peer link: its epoch, the header that the ranks compare, and the only loop that waits for a
-// peer.
+// One call on a peer link: its epoch, the header that ranks compare, and the only loop that waits for a peer.
 //
 // Epoch. Every thread reads `progress` once. When done, each block adds its share, and the shares add up
 // to one epoch. A block adds only after all its threads have read, so every read in call n gives epoch n,
@@ -61,7 +60,7 @@ class Call {
     return comm_.workspaces[0] + peer * (comm_.workspaces[1] - comm_.workspaces[0]);
   }
 
-  // That of the rank which is `step` ranks after this one.
+  // The workspace of the rank that is `step` ranks after this one.
   DEVICE char* rotated_workspace(u32 step) const {
     if constexpr (S::kWorld <= kListedRanks) return comm_.rotated[step];
     return workspace((rank() + step) % S::kWorld);

@@ -66,8 +66,7 @@ class LamportBuffer {
     });
   }
 
-  // The packs of the ranks from `first` on, where `slots` starts one span for each rank. `own` is this
-  // rank's.
+  // The packs of the ranks from `first` on, from one span per rank at `slots`. `own` is this rank's.
   template <u32 kCount>
   DEVICE Array<Pack, kCount> receive_from(u32 first, const Pack* slots, const Pack& own) {
     Array<Pack, kCount> parts;
