@@ -155,7 +155,7 @@ def test_eager_calls_go_to_the_backend_while_it_is_quicker_to_launch(ranks):
 )
 def test_large_groups_are_timed_on_wide_rows_that_fit(world, workspace_bytes, tokens, shape):
     with Simulation(world, workspace_bytes=workspace_bytes) as simulation:
-        examples = Examples(simulation.dispatchers[0])
+        examples = Examples(simulation.dispatchers[0], world)
         for kind in KINDS:
             assert examine(*examples.make(kind, tokens), torch.device("cpu")).shape == shape
 

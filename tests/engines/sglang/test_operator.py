@@ -54,7 +54,7 @@ def test_plugins_that_load_after_sglang_has_set_its_default(launcher, llama, tmp
 
 def test_the_operators_value_counts_there_too():
     program = (
-        "from engine_plugin import _operator; from engine_plugin.engines import sglang; "
+        "from engine_plugin.distributed import _operator; from engine_plugin.engines import sglang; "
         "sglang.register(); print(*_operator.turned_off())"
     )
     env = harness.environment(SGLANG_RUN_ID="set by now", **{NVLS: "0"})

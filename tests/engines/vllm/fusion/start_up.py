@@ -90,10 +90,10 @@ def moe_finalize(norm, x, residual):
 
 
 def backend(config):
-    dispatcher = tp_communicator()._dispatcher
+    context = tp_communicator()._dispatcher.context
     with (
-        mock.patch.object(dispatcher, "backend_competes", True),
-        mock.patch.object(type(dispatcher._plan), "preferences", return_value=["backend"]),
+        mock.patch.object(context, "backend_competes", True),
+        mock.patch.object(type(context.plan), "preferences", return_value=["backend"]),
     ):
         return report(config, (helper, 11))
 
