@@ -30,7 +30,16 @@ def apply() -> None:
             parallel.assigned_physical_gpu_ids = [first_gpu] * parallel.world_size_across_dp
 
     platform.check_and_update_config = staticmethod(assign_first_gpu)
+    _sample_without_a_cooperative_launch()
     _accept_torch_2_11()
+
+
+def _sample_without_a_cooperative_launch() -> None:
+    """vLLM 0.36 sizes its top-k kernel for a whole GPU, which a rank does not have here."""
+    from vllm.v1.sample.ops import topk_topp_triton
+
+    if hasattr(topk_topp_triton, "_supported_device"):
+        topk_topp_triton._supported_device = lambda: False
 
 
 def _accept_torch_2_11() -> None:
