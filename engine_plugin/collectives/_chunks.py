@@ -12,6 +12,7 @@ from engine_plugin.runtime._header import Header
 THREADS_PER_SM = 512
 # A control warp's registers count too, which matters in the smallest blocks.
 MOST_CONTROL_WARPS = 6
+MOST_BLOCKS_PER_SM = 16
 
 
 class SizeClass(NamedTuple):
@@ -32,7 +33,8 @@ class Cut(NamedTuple):
 def launch_config(
     threads: int, packs: int, blocks_per_row: int = 1, loops: bool = False, control_warp: bool = False
 ) -> LaunchConfig:
-    blocks_per_sm = min(max(THREADS_PER_SM // threads, 1), MOST_CONTROL_WARPS if control_warp else 16)
+    most = MOST_CONTROL_WARPS if control_warp else MOST_BLOCKS_PER_SM
+    blocks_per_sm = min(max(THREADS_PER_SM // threads, 1), most)
     return LaunchConfig(threads, packs, blocks_per_row, blocks_per_sm, loops, control_warp)
 
 

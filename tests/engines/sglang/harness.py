@@ -30,7 +30,7 @@ MACHINE = "one_gpu" if ON_GPU else "cpu"
 DEADLINE_S = 480
 HOST = SimpleNamespace(emulate=not ON_GPU)  # what tests.support asks of a rank's context
 
-MACHINE_OPTIONS = ONE_GPU_OPTIONS | {"tune": False} if ON_GPU else {"emulate": True}
+MACHINE_OPTIONS = ONE_GPU_OPTIONS if ON_GPU else {"emulate": True}
 FEW_GRAPHS = {"cuda_graph_max_bs_decode": 4, "cuda_graph_max_bs_prefill": 16} if ON_GPU else {}
 ARGUMENTS = {
     **sglang_shims.ARGUMENTS[MACHINE],

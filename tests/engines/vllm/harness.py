@@ -50,8 +50,7 @@ SMALL = {
 }
 SMALL_MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
 
-# Timings beside other engines would give another plan on each run.
-MACHINE_OPTIONS = vllm_shims.ONE_GPU_OPTIONS | {"tune": False} if ON_GPU else {"emulate": True}
+MACHINE_OPTIONS = vllm_shims.ONE_GPU_OPTIONS if ON_GPU else {"emulate": True}
 
 # "graphs" is vLLM's default on a GPU: compiled, with full and piecewise CUDA graphs. A CPU only compiles.
 MODES = {

@@ -17,7 +17,8 @@ Machine = Literal["cpu", "one_gpu"]
 
 # tpfuse's options on one GPU, where vLLM gives its ranks no SMs of their own. Grids must be small, and a GEMM
 # that started early could take every SM while it waited, leaving none for the rank that it waits for.
-ONE_GPU_OPTIONS = {"max_sms": 16, "dependent_launch": False}
+# Timings beside other ranks would give another plan on each run.
+ONE_GPU_OPTIONS = {"max_sms": 16, "dependent_launch": False, "tune": False}
 
 _COMMON = {
     "DO_NOT_TRACK": "1",
