@@ -4,10 +4,13 @@ CSRC := $(shell find csrc -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 # On a GPU the tests' ranks each take a share of the SMs, so only one test can run at a time.
 WORKERS ?= $(shell nvidia-smi -L >/dev/null 2>&1 || echo --numprocesses 2 --dist loadfile)
 
-.PHONY: test run lint format
+.PHONY: test check run lint format
 
 test: .venv/.installed
 	$(BIN)/pytest $(WORKERS) $(ARGS)
+
+check: lint
+	$(BIN)/pytest $(WORKERS) @tests/quick.txt $(ARGS)
 
 run: .venv/.installed
 	$(BIN)/python examples/vllm_generate.py $(ARGS)
