@@ -6,6 +6,7 @@ at random, lands stores late, and starts each kernel as early as a dependent lau
 
 import ctypes
 import itertools
+import shutil
 import types
 from contextlib import ExitStack, contextmanager
 
@@ -17,7 +18,8 @@ from engine_plugin.collectives._context import Context
 from engine_plugin.collectives.all_reduce._dispatcher import Dispatcher
 from engine_plugin.collectives.gather_scatter._dispatcher import Shards
 from engine_plugin.common._cache import Cache
-from engine_plugin.common._files import cache_folder
+from engine_plugin.common._files import cache_folder, shipped
+from engine_plugin.emulator import _runtime
 from engine_plugin.emulator._driver import HostDriver
 from engine_plugin.emulator._memory import NO_ACCESS, libc
 from engine_plugin.emulator._runtime import EmulatedRuntime
@@ -59,6 +61,20 @@ class Table:
             return row, self.rows[row].data_ptr()
 
         return types.SimpleNamespace(claim=claim)
+
+
+def runtime_with_a_fault(name, right, wrong, folder, monkeypatch):
+    """A runtime whose kernels come from a copy of csrc in which the file `name` has `wrong` for `right`."""
+    path = shutil.copytree(shipped("csrc"), folder / "csrc") / name
+    assert path.read_text().count(right) == 1
+    path.write_text(path.read_text().replace(right, wrong))
+    monkeypatch.setattr(_runtime, "shipped", folder.joinpath)
+
+    class Faulty(QueueingRuntime):
+        def _compiler(self):
+            return super()._compiler(), name, right, wrong
+
+    return Faulty
 
 
 class Simulation:

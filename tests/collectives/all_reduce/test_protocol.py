@@ -1,7 +1,6 @@
 """The protocols under a hostile scheduler: late stores, early launches, late ranks, and wrapping epochs."""
 
 import random
-import shutil
 
 import pytest
 import torch
@@ -13,14 +12,12 @@ from engine_plugin.collectives._algorithms import ALGORITHMS
 from engine_plugin.collectives.all_reduce._dispatcher import ALL_REDUCE
 from engine_plugin.collectives.all_reduce._operation import Inputs, Scalars
 from engine_plugin.collectives.all_reduce._selftest import NORM
-from engine_plugin.common._files import shipped
-from engine_plugin.emulator import _runtime as _emulator
 from engine_plugin.jit import _abi
 from engine_plugin.runtime._header import Header
 from engine_plugin.runtime._launcher import Launcher
 from tests.support.cases import BF16, EXCHANGES
 from tests.support.programs import EPS, HIDDEN, Program, Step, run_program
-from tests.support.simulation import QueueingRuntime, Simulation
+from tests.support.simulation import Simulation, runtime_with_a_fault
 
 EPOCHS = (0, 254, 2**31 - 4, 2**32 - 4, 2**52 - 4)
 
@@ -118,18 +115,10 @@ def test_the_stress_program_passes(strategy):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_stress_program_catches_a_planted_fault(fault, tmp_path, monkeypatch):
-    name, right, wrong, strategy = FAULTS[fault]
-    path = shutil.copytree(shipped("csrc"), tmp_path / "csrc") / name
-    assert path.read_text().count(right) == 1
-    path.write_text(path.read_text().replace(right, wrong))
-    monkeypatch.setattr(_emulator, "shipped", tmp_path.joinpath)
-
-    class Faulty(QueueingRuntime):
-        def _compiler(self):
-            return super()._compiler(), FAULTS[fault]
-
+    *edit, strategy = FAULTS[fault]
+    faulty = runtime_with_a_fault(*edit, tmp_path, monkeypatch)
     with pytest.raises(AssertionError):
-        stress(strategy, runtime=Faulty)
+        stress(strategy, runtime=faulty)
 
 
 @pytest.mark.parametrize("world", [2, 3, 8])

@@ -1,7 +1,6 @@
 """The push protocol under a hostile scheduler: late stores, late ranks and wrapping epochs."""
 
 import random
-import shutil
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -12,12 +11,10 @@ from engine_plugin import CollectiveMismatch, CollectiveTimeout
 from engine_plugin.collectives.all_to_all import _reference
 from engine_plugin.collectives.all_to_all._kernel import PushKernel
 from engine_plugin.collectives.all_to_all._route import Route
-from engine_plugin.common._files import shipped
-from engine_plugin.emulator import _runtime as _emulator
 from engine_plugin.jit import _abi
 from tests.support.all_to_all import Case, assert_same
 from tests.support.cases import FP16
-from tests.support.simulation import QueueingRuntime, Simulation
+from tests.support.simulation import Simulation, runtime_with_a_fault
 
 CPU = torch.device("cpu")
 # Room for four slots a launch, so that small messages go in chunks.
@@ -145,18 +142,9 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_stress_program_catches_a_planted_fault(fault, tmp_path, monkeypatch):
-    name, right, wrong = FAULTS[fault]
-    path = shutil.copytree(shipped("csrc"), tmp_path / "csrc") / name
-    assert path.read_text().count(right) == 1
-    path.write_text(path.read_text().replace(right, wrong))
-    monkeypatch.setattr(_emulator, "shipped", tmp_path.joinpath)
-
-    class Faulty(QueueingRuntime):
-        def _compiler(self):
-            return super()._compiler(), FAULTS[fault]
-
+    faulty = runtime_with_a_fault(*FAULTS[fault], tmp_path, monkeypatch)
     with pytest.raises(AssertionError):
-        stress(runtime=Faulty)
+        stress(runtime=faulty)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
