@@ -119,7 +119,7 @@ class _CallRecorder:
         output = original(boundary, hidden_states, forward_batch, **call)
         self._entering = None
         if is_pending and len(self.reasons) == seen:
-            self.reasons.append(_reasons.OWN_KERNEL)
+            self.reasons.append(_reasons.for_unseen_sum())
         return output
 
     def _stock_sum(self, original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:

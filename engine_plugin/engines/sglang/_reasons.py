@@ -14,7 +14,7 @@ from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 from engine_plugin.engines.sglang._state import communicator_of
 
 _FIXED = "no setting changes that"
-OWN_KERNEL = "SGLang completes the sum in a fused kernel of its own, or as a reduce-scatter; nothing to do"
+_OWN_KERNEL = "SGLang completes the sum in a fused kernel of its own, or as a reduce-scatter; nothing to do"
 _EMBEDDING = f"SGLang sums the embedding before the first layer; {_FIXED}"
 _LAST = f"SGLang sums the last layer's output before it leaves the layers; {_FIXED}"
 _DP_ATTENTION = (
@@ -68,9 +68,14 @@ def for_caller() -> str:
     return f"SGLang sums this stage's output before the next stage; {_FIXED}"
 
 
+def for_unseen_sum() -> str:
+    """For a sum that a stage's boundary completes with no allreduce, as DP attention does in a graph."""
+    return _DP_ATTENTION if get_parallel().attn_dp_enabled else _OWN_KERNEL
+
+
 def for_stock_group(group: Any) -> str:
     if communicator_of(group) is not None:
-        return OWN_KERNEL
+        return _OWN_KERNEL
     name = group.unique_name.partition(":")[0]
     return f"the sum is over SGLang's {name} group, which tpfuse does not serve; make that as wide as --tp"
 

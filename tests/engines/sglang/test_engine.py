@@ -185,6 +185,21 @@ def test_dp_attention_with_attention_subgroups(launcher, qwen3_moe, tmp_path):
             assert run.stats[replica][group]["strategies"]["backend"]["calls"] == 0
 
 
+def _pad_as_in_graphs():
+    """A capture pads the replicas to one length, and SGLang then sums with reduce-scatters."""
+    from sglang.srt.layers.dp_attention import DpPaddingMode
+
+    DpPaddingMode.get_dp_padding_mode = lambda *_: DpPaddingMode.get_default_mode_in_cuda_graph()
+
+
+@harness.cpu_only
+def test_dp_attention_is_the_reason_for_its_reduce_scatters(launcher, qwen3_moe, tmp_path):
+    run = launcher.generate(qwen3_moe, tmp_path, tp_size=4, attn_dp_size=2, first=_pad_as_in_graphs)
+    assert run.tokens == qwen3_moe.tokens
+    # Each attention's sum, and the gather of the tokens for the logits.
+    assert_reported(run, 0, embedding=1, **{"--attn-dp-size": LAYERS + 1})
+
+
 def test_experts_that_are_split_in_two_ways(launcher, qwen3_moe, tmp_path):
     run = launcher.generate(qwen3_moe, tmp_path, tp_size=4, ep_size=2)
     assert_matches_the_unsharded_model(run, qwen3_moe)
