@@ -73,6 +73,30 @@ def test_the_callers_buffers_are_filled_under_compile(ranks):
     ranks.run(2, compiled_in_place)
 
 
+def formats_by_name(ctx):
+    comm, x = communicator(ctx), torch.ones(3, 256, dtype=torch.bfloat16, device=ctx.device)
+
+    def scale(quant, layout):
+        options = {"quant": quant, "quant_layout": layout, "outputs": "quant"}
+        one = x.new_ones(1, dtype=torch.float32)
+        return torch.ops.tpfuse.all_reduce_norm(x, None, x[0], 1e-6, comm.name, quant_scale=one, **options)[4]
+
+    for quant, layout, named in [
+        ("group_fp8", "ue8m0", "ue8m0"),  # which can hold only powers of two
+        ("group_fp8", "rows", "rows"),
+        ("nvfp4", "swizzled", "swizzled"),
+        ("fp8", "", "fp8"),
+    ]:
+        with pytest.raises(ValueError, match=f"quant: .* not '{named}'"):
+            scale(quant, layout)
+    assert scale("group_fp8", "").stride() == (1, 4)
+    assert torch.equal(scale("token_fp8", "row"), scale("token_fp8", ""))
+
+
+def test_an_op_refuses_a_format_that_does_not_exist(ranks):
+    ranks.run(2, formats_by_name)
+
+
 def test_an_op_names_a_communicator_that_is_not_there():
     with pytest.raises(ValueError, match="no open communicator is named 'nobody'"):
         torch.ops.tpfuse.all_reduce(torch.ones(1), "nobody")

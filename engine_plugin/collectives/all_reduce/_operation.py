@@ -13,6 +13,7 @@ from engine_plugin.common._formats import Layout, quantized_layouts
 from engine_plugin.common._tensors import in_memory, require
 from engine_plugin.common._torch import is_known
 from engine_plugin.jit._kernel import DTYPES, PACK_BYTES
+from engine_plugin.quant import Quant
 
 LARGEST_HIDDEN = 32768
 LARGEST_TOP_K = 32
@@ -182,8 +183,16 @@ def _examine_epilogue(
         residual=inputs.residual is not None and past_sum,
         weight=_dtype(inputs.weight) if normalizes else None,
         quant=request.quant if quantizes else "",
-        layout=request.layout if quantizes else "",
+        layout=_scale_layout(request) if quantizes else "",
     )
+
+
+def _scale_layout(request: Request) -> str:
+    """An op takes the format as two strings, which no `Quant` has checked, and its layout is optional."""
+    if request.quant in ("static_fp8", "token_fp8"):
+        return ""
+    default = "padded_column" if request.quant.startswith("group_fp8") else ""
+    return Quant(request.quant, request.layout or default).layout
 
 
 def _dtype(tensor: Tensor | None) -> torch.dtype | None:
