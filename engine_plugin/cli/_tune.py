@@ -6,8 +6,11 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from engine_plugin.cli._output import check_outputs, progress_bar
 from engine_plugin.cli._ranks import Launch, Rank, is_reporter, run_ranks
+from engine_plugin.common._files import is_json
 
 
 def check_output(output: Path, force: bool) -> None:
@@ -44,7 +47,7 @@ def save(plan: str, machine: dict[str, Any], output: Path, force: bool) -> None:
     text = f"{textwrap.fill(origin, 100, initial_indent='# ', subsequent_indent='# ')}\n{plan}"
     print(text, flush=True)  # First, so that a failed write loses nothing.
     with output.open("w" if force else "x") as file:
-        file.write(text)
+        file.write(json.dumps(yaml.safe_load(plan), indent=2) + "\n" if is_json(output) else text)
     options = json.dumps({"tpfuse": {"plan": str(output.absolute())}})
     print(f"Wrote {output}. To pin it, put it on every host and set the `plan` option. In vLLM:")
     print(f"  --additional-config {shlex.quote(options)}")

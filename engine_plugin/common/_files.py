@@ -39,6 +39,10 @@ def cache_folder(chosen: Path | None) -> Path:
         raise ValueError(f"the variable TPFUSE_CACHE_DIR: {error}") from None
 
 
+def is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
 def read_yaml(path: str | os.PathLike[str]) -> Any:
     """Parse a YAML file, or JSON if it is so named."""
     path = expanded_path(path)
@@ -48,7 +52,7 @@ def read_yaml(path: str | os.PathLike[str]) -> Any:
         if len(content) > LARGEST_FILE_BYTES:
             raise ValueError("larger than the limit of 1 MiB")
         text = content.decode(json.detect_encoding(content))
-        return parse_json(text) if path.suffix.lower() == ".json" else parse_yaml(text)
+        return parse_json(text) if is_json(path) else parse_yaml(text)
     except FileNotFoundError as error:
         where = "" if path.is_absolute() else f", looking from the working folder {os.getcwd()}"
         raise ValueError(f"{path}: {error.strerror}{where}") from error

@@ -1,5 +1,7 @@
 import pytest
 
+from engine_plugin.cli._tune import save
+from engine_plugin.tuning._plan import Plan
 from tests.cli.support import MACHINE, ON_GPU, tpfuse
 
 
@@ -17,6 +19,13 @@ def test_without_a_gpu_nothing_is_written(tmp_path):
     assert result.exit_code == 2
     assert "no CUDA GPU" in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["plan.yaml", "plan.json", "PLAN.JSON"])
+def test_a_saved_plan_opens_whatever_its_name(tmp_path, name):
+    plan = Plan.built_in(8, "nvlink")
+    save(plan.to_yaml(), {"nccl": "2.30", "tpfuse": "1", "summary": "8 ranks"}, tmp_path / name, force=False)
+    assert Plan.from_file(tmp_path / name, 8, "nvlink") == plan
 
 
 @pytest.mark.gpu
