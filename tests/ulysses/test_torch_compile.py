@@ -1,5 +1,6 @@
 """Under torch.compile a transfer is an op in the graph: in program order, of any size, and checked."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -50,6 +51,8 @@ def any_size(ctx):
         inside = ulysses.to_heads(x, layout, fp8=True).wait()
         return inside, ulysses.to_tokens(inside, layout).wait()
 
+    ignored = []
+    ctx.monkeypatch.setattr("sys.unraisablehook", lambda error: ignored.append(repr(error.object)))
     torch.compiler.reset()
     for batch, tokens in ((2, 3), (3, 5), (5, 9)):
         case = Case((tokens, tokens), 4, (3, 1), batch=batch, fp8=True)
@@ -59,6 +62,9 @@ def any_size(ctx):
         assert_same(inside, case.inputs_and_outputs("to_heads")[1][ctx.rank], fp8=True)
         assert_same(back, case.inputs_and_outputs("to_tokens")[1][ctx.rank], fp8=True)
     assert counter.frame_count == 1
+    torch.compiler.reset()
+    gc.collect()
+    assert not [name for name in ignored if "Transfer" in name]
 
 
 def test_symbolic_sizes_give_one_graph(ranks):
@@ -78,6 +84,27 @@ def exported(ctx):
 
 def test_an_exported_program_makes_the_transfer(ranks):
     ranks.run(2, exported, timeout=300)
+
+
+def exported_for_any_length(ctx):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    ulysses = shared_ulysses(ctx)
+
+    class ToHeads(torch.nn.Module):
+        def forward(self, x):
+            batch, tokens, _, size = x.shape
+            layout = Layout(batch=batch, tokens=(tokens, tokens), heads=(3, 1), head_size=size, dtype=x.dtype)
+            return ulysses.to_heads(x, layout).wait()
+
+    example, longer = shard(ctx, Case((5, 5), 4, (3, 1))), Case((9, 9), 4, (3, 1))
+    program = torch.export.export(ToHeads(), (example,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
+    for traced in (program.module(), make_fx(ToHeads(), tracing_mode="symbolic")(example)):
+        assert_same(traced(shard(ctx, longer)), longer.inputs_and_outputs("to_heads")[1][ctx.rank], fp8=False)
+
+
+def test_export_and_make_fx_keep_a_layouts_sizes_symbolic(ranks):
+    ranks.run(2, exported_for_any_length, timeout=300)
 
 
 def across_graph_breaks(ctx):

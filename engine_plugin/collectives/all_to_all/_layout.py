@@ -64,8 +64,8 @@ def _counts(name: str, values: Any) -> tuple[int, ...]:
 
 def _count(name: str, value: Any) -> int:
     try:
-        # While tracing, a symbolic size passes for an int, and `index` would make a constant of it.
-        count = value if type(value) is int else operator.index(value)
+        # `index` would make a constant of a symbolic size, which under Dynamo passes for an int.
+        count: int = value if type(value) in (int, torch.SymInt) else operator.index(value)
     except TypeError:
         raise TypeError(f"{name}: {value!r} is not an integer") from None
     if count < 0:

@@ -27,8 +27,9 @@ class Work(NamedTuple):
 class Transfer:
     """An all-to-all that has started. Its input must not change until `wait`."""
 
+    _in_flight: Work | None = None  # Dynamo makes instances without calling `__init__`
+
     def __init__(self, work: Work, side: torch.cuda.Stream | None, check: Callable[[], None]) -> None:
-        self._in_flight: Work | None = None
         self._out, self._check, self._is_on_gpu = work.out, check, side is not None
         if side is None:
             work.launch()
@@ -68,7 +69,7 @@ class TracedTransfer(Transfer):
     """What a call returns under torch.compile, where the op has waited for the transfer already."""
 
     def __init__(self, out: Tensor, check: Callable[[], None]) -> None:
-        self._in_flight, self._out, self._check = None, out, check
+        self._out, self._check = out, check
 
     def wait(self) -> Tensor:
         if not torch.compiler.is_compiling():
