@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
@@ -69,3 +71,10 @@ def test_an_installed_copy_sums(tmp_path, way):
     for process in [subprocess.Popen([*command, str(rank)], **options) for rank in range(2)]:
         output = process.communicate(timeout=300)[0]
         assert process.returncode == 0 and output.startswith("2.0 ") and "built-in plan" in output
+
+
+@pytest.mark.parametrize("extra", ["vllm", "sglang", "cache-dit"])
+def test_an_extra_never_downgrades_its_engine(extra):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (engine,) = project["optional-dependencies"][extra]
+    assert {bound.operator for bound in Requirement(engine).specifier} == {">="}

@@ -65,6 +65,16 @@ def verdict(ranks, function, *args):
     return first | {"warnings": warnings}
 
 
+def change_facts(ctx, **facts):
+    open_driver = HostDriver.__init__
+
+    def changed(self):
+        open_driver(self)
+        self.facts = replace(self.facts, **facts)
+
+    ctx.monkeypatch.setattr(HostDriver, "__init__", changed)
+
+
 def with_another(ctx, what, options):
     if ctx.rank == 1 and what == "compiler":
         require_passed = _trial.Trials.require_passed
@@ -74,13 +84,7 @@ def with_another(ctx, what, options):
             lambda self, *args: require_passed(replace(self, kernels="another"), *args),
         )
     elif ctx.rank == 1:
-        open_driver = HostDriver.__init__
-
-        def changed(self):
-            open_driver(self)
-            self.facts = replace(self.facts, **{what: "another"})
-
-        ctx.monkeypatch.setattr(HostDriver, "__init__", changed)
+        change_facts(ctx, **{what: "another"})
     return start(ctx, "multicast,mps", options)
 
 
@@ -118,6 +122,18 @@ def test_without_an_isolated_trial_a_path_must_be_asked_for(ranks, cache_dir):
     assert (
         verdict(ranks, start, hosts, {"cache_dir": cache_dir, "transport": "fabric"})["strategies"] == UNICAST
     )
+
+
+def with_an_exclusive_gpu(ctx, options):
+    if ctx.rank == 1:
+        change_facts(ctx, compute_mode="exclusive mode")
+    return start(ctx, "multicast", options)
+
+
+def test_one_gpu_in_exclusive_mode_rules_out_the_trial(ranks, cache_dir):
+    skipped = verdict(ranks, with_an_exclusive_gpu, {"cache_dir": cache_dir})
+    assert (skipped["strategies"], skipped["children"]) == (UNICAST, 0)
+    assert "with exclusive mode on rank 1 no child process can try it" in skipped["refused"]["multicast"]
 
 
 def test_a_device_fault_costs_only_multicast(ranks, cache_dir):

@@ -249,6 +249,9 @@ def test_real_vllm(tmp_path):
     assert list(report) == arms
     assert report["nccl"]["tpfuse"] is None
     assert report["tpfuse"]["label"] == "tpfuse"
+    total, reason = report["tpfuse"]["fusion_lines"]
+    assert total == "tpfuse: 0 of 3 allreduces are fused"
+    assert reason.startswith("tpfuse: 3 not fused: --enforce-eager")
     assert report["tpfuse"]["kv_cache_tokens"] == report["nccl"]["kv_cache_tokens"] > 0
     assert report["tpfuse"]["batches"][0]["tpot_median_ms"]["median"] > 0
     if not ON_GPU:  # In fp32, with two ranks, every way of summing gives the same bits.
