@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from engine_plugin.collectives._algorithms import Algorithm
+from engine_plugin.errors import Unsupported
 from engine_plugin.jit import _abi
 from engine_plugin.jit._kernel import LaunchConfig
 from engine_plugin.runtime._header import Header
+from engine_plugin.runtime._launcher import Launcher
 
 # Up to this many threads per SM, each can have the registers to hold a pack from all ranks and all experts.
 THREADS_PER_SM = 512
@@ -44,6 +47,14 @@ PLAIN_PUSH_CLASSES = (
     SizeClass(launch_config(256, 2, control_warp=True), 1024),
     SizeClass(launch_config(256, 4, loops=True), math.inf),
 )
+
+
+def rows_in_workspace(launcher: Launcher, algorithm: Algorithm, exchange: str, row_packs: int) -> int:
+    """The most rows of one launch. `exchange` names the kernel in the error if not even one fits."""
+    rows = algorithm.rows_that_fit(launcher.buffer_packs, row_packs, launcher.world)
+    if rows < 1:
+        raise Unsupported(f"{exchange} cannot fit one row in the workspace; raise workspace_bytes")
+    return rows
 
 
 def cut(

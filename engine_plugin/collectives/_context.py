@@ -13,7 +13,9 @@ from engine_plugin.runtime._backend import Backend
 from engine_plugin.runtime._graphs import Graphs
 from engine_plugin.runtime._launcher import Launcher
 
-PLAN_PREFERS_BACKEND = "the plan prefers the backend"  # a reason for a fallback
+# The reasons for a fallback that the engines' reports tell apart.
+PLAN_PREFERS_BACKEND = "the plan prefers the backend"
+FIRST_SEEN_UNDER_CAPTURE = "first seen under capture"
 
 
 class Preferences(Protocol):

@@ -22,7 +22,7 @@ from engine_plugin.collectives._algorithms import (
     LOCAL,
     STRATEGIES,
 )
-from engine_plugin.collectives._context import PLAN_PREFERS_BACKEND, Context
+from engine_plugin.collectives._context import FIRST_SEEN_UNDER_CAPTURE, PLAN_PREFERS_BACKEND, Context
 from engine_plugin.collectives.all_reduce import _buffers
 from engine_plugin.collectives.all_reduce._buffers import Outputs
 from engine_plugin.collectives.all_reduce._codecs import row_width
@@ -50,7 +50,6 @@ _log = logging.getLogger("tpfuse")
 
 ALL_REDUCE = Request("all_reduce")
 _GENERAL = "general"  # reference.py for the prologue and the epilogue, around a plain allreduce
-_UNSEEN = "first seen under capture"
 _REMEMBERED_OPERATIONS = 4096
 # The other modes are "eager", and "symmetric": eager, with an input that the peers can read in place.
 _CAPTURED = ("graph", "registered")
@@ -167,7 +166,7 @@ class Dispatcher:
                     "tpfuse: a call was captured with no eager call like it before, so it is not fused"
                 )
                 route = self._choose(operation, mode, forced, True) if is_seen else _Route(_GENERAL)
-                return route._replace(reason=_UNSEEN, in_torch=True)
+                return route._replace(reason=FIRST_SEEN_UNDER_CAPTURE, in_torch=True)
         elif signature.hidden and signature not in self._loaded:
             self._load(signature)
         route = operation.routes[mode, forced] = self._choose(operation, mode, forced, False)

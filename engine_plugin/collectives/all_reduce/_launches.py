@@ -7,10 +7,9 @@ from functools import partial
 import torch
 
 from engine_plugin.collectives._algorithms import ALGORITHMS, COMPRESSED, LOCAL
-from engine_plugin.collectives._chunks import SizeClass, cut
+from engine_plugin.collectives._chunks import SizeClass, cut, rows_in_workspace
 from engine_plugin.collectives.all_reduce import _codecs, _launch_configs
 from engine_plugin.collectives.all_reduce._spec import EpilogueSpec, KernelSpec, Signature
-from engine_plugin.errors import Unsupported
 from engine_plugin.jit import _abi
 from engine_plugin.jit._kernel import PACK_BYTES, LaunchConfig
 from engine_plugin.runtime._header import Header
@@ -100,10 +99,7 @@ class Launches:
     def _rows_that_fit(self, exchange: str, row_packs: int) -> int:
         if exchange == LOCAL:
             return _LARGEST_LOCAL_PACKS // row_packs
-        rows = ALGORITHMS[exchange].rows_that_fit(self.launcher.buffer_packs, row_packs, self.launcher.world)
-        if rows < 1:
-            raise Unsupported(f"{exchange} cannot fit one row in the workspace; raise workspace_bytes")
-        return rows
+        return rows_in_workspace(self.launcher, ALGORITHMS[exchange], exchange, row_packs)
 
 
 def _unfused(signature: Signature) -> Signature:

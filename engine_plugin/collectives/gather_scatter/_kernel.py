@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from engine_plugin.collectives._algorithms import ALGORITHMS, SHARD_STRATEGY
-from engine_plugin.collectives._chunks import PLAIN_PUSH_CLASSES, SizeClass, cut, launch_config
-from engine_plugin.errors import Unsupported
+from engine_plugin.collectives._chunks import (
+    PLAIN_PUSH_CLASSES,
+    SizeClass,
+    cut,
+    launch_config,
+    rows_in_workspace,
+)
 from engine_plugin.jit import _abi
 from engine_plugin.jit._kernel import DTYPES, Kernel, LaunchConfig, class_name, entry_point
 from engine_plugin.runtime._header import Header
@@ -77,14 +83,7 @@ class ShardKernel:
         exchange, moved = _exchange_for(method, dtype)
         slot = launcher.strategies.index(SHARD_STRATEGY)
         header = Header.of(method, slot, dtype, math.prod(shape), (dtype, tuple(shape), dim))
-
-        def rows_that_fit(row_packs: int) -> int:
-            if rows := ALGORITHMS[SHARD_STRATEGY].rows_that_fit(
-                launcher.buffer_packs, row_packs, launcher.world
-            ):
-                return rows
-            raise Unsupported(f"{exchange} cannot fit one row in the workspace; raise workspace_bytes")
-
+        rows_that_fit = partial(rows_in_workspace, launcher, ALGORITHMS[SHARD_STRATEGY], exchange)
         cuts = cut(
             _SIZE_CLASSES[exchange], launcher.sms, runs * run_packs, 0, rows_that_fit, header, counted_bytes
         )

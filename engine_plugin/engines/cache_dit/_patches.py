@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from engine_plugin.engines._hooks import around, members
+from engine_plugin.engines._hooks import around_until, members
 from engine_plugin.engines.cache_dit._attention import Attention, Wait
 from engine_plugin.engines.cache_dit._groups import require_active
 
@@ -54,9 +54,7 @@ def patch_diffusers(undo: ExitStack) -> None:
 
 
 def _patch(undo: ExitStack, owner_name: str, name: str, hook: Callable[..., Any]) -> None:
-    owner = pkgutil.resolve_name(owner_name)
-    undo.callback(setattr, owner, name, getattr(owner, name))
-    around(owner, name, hook)
+    around_until(undo, pkgutil.resolve_name(owner_name), name, hook)
 
 
 def _set_up_mesh(original: Callable[..., None], cp_config: Any, *args: Any, **kwargs: Any) -> None:

@@ -15,7 +15,7 @@ from vllm.distributed.parallel_state import get_pp_group
 from vllm.forward_context import get_forward_context, is_forward_context_available
 
 from engine_plugin.collectives._algorithms import HIERARCHICAL
-from engine_plugin.collectives._context import PLAN_PREFERS_BACKEND
+from engine_plugin.collectives._context import FIRST_SEEN_UNDER_CAPTURE, PLAN_PREFERS_BACKEND
 from engine_plugin.communicator import Communicator
 from engine_plugin.engines._fusion_report import FusionReport
 from engine_plugin.engines._hooks import around_until
@@ -85,7 +85,7 @@ class CallRecorder:
     def _why_several_kernels(self, fallback: str) -> str | None:
         if fallback == PLAN_PREFERS_BACKEND:
             return "the plan prefers vLLM's own allreduce at this size. `tpfuse tune` times them again."
-        if fallback == "first seen under capture":
+        if fallback == FIRST_SEEN_UNDER_CAPTURE:
             return "they were captured with no eager call before. Keep cudagraph_num_of_warmups above 0."
         if fallback:
             return f"no single kernel serves them ({fallback}). `tpfuse doctor` shows what this group can do."
