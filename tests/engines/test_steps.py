@@ -176,13 +176,14 @@ def hang_in_the_backend(ctx):
             said["past the engine's limit"] = polls(stalls, 2)
 
         x, total = pattern(ctx, 0, (1, 256))
+        ctx.synchronize()  # the other thread has another stream
         with steps.watchdog:
             if ctx.rank != 1:
-                call = host.submit(comm.all_reduce, x)
+                call = host.submit(lambda: comm.all_reduce(x).cpu())
                 while not _stalls._calls_begun(comm):
                     time.sleep(0.01)
             said["in time"], said["too late"] = polls(stalls, 4), polls(stalls, 1)
-            assert torch.equal(comm.all_reduce(x) if ctx.rank == 1 else call.result(), total)
+            assert torch.equal(comm.all_reduce(x).cpu() if ctx.rank == 1 else call.result(), total.cpu())
             said["moving again"] = polls(stalls, 4)
             ctx.monkeypatch.setattr(_stalls, "_STORE_TIMEOUT_S", 0.01)
             ctx.monkeypatch.setattr(_stalls, "_late_ranks", lambda _: time.sleep(60))
