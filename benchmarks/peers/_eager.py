@@ -9,7 +9,6 @@ import torch
 from benchmarks.peers._contenders import Call
 from engine_plugin.cli._ranks import Rank
 from engine_plugin.cli.bench._cases import Case, Outputs
-from engine_plugin.tuning._timer import median_seconds
 
 CALLS = 21  # In one round.
 
@@ -46,6 +45,13 @@ def eager_rows(
 
 
 def _time(rank: Rank, case: Case, call: Call) -> tuple[float, bool]:
+    """The mean from a common start. A median would hide that ranks' plain copies take turns on the link."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    call()
     rank.settle()
-    seconds, outputs = median_seconds(call, CALLS)
-    return 1e6 * seconds, not outputs or case.is_right(outputs, exact=False)
+    start.record()
+    for _ in range(CALLS):
+        outputs = call()
+    end.record()
+    end.synchronize()
+    return 1e3 * start.elapsed_time(end) / CALLS, not outputs or case.is_right(outputs, exact=False)
