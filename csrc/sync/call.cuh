@@ -45,7 +45,6 @@ class Call {
   DEVICE u32 rank() const { return comm_.rank; }
   DEVICE u64 epoch(u32 calls_on = 0) const { return (progress_ + (calls_on << kBlockBits)) >> kBlockBits; }
   DEVICE u32 tag() const { return u32(epoch()) % kTagPeriod; }  // never all ones, as an empty word's is
-  DEVICE bool has_begun(u32 peer) const { return is_current(header_from(peer)); }
   DEVICE bool failed() const { return failed_; }
   DEVICE Control& control(u32 peer) const { return *reinterpret_cast<Control*>(workspace(peer)); }
   DEVICE Control& own_control() const { return *reinterpret_cast<Control*>(own_workspace()); }
@@ -151,7 +150,7 @@ class Call {
   static constexpr u32 kBlockBits = 12;
   static constexpr u32 kCountLimit = 1u << 31;
   static constexpr u32 kPollsPerCheck = 64;
-  static constexpr u32 kBackOffSteps = 32, kBackOffCycles = 64;
+  static constexpr u32 kBackOffSteps = 128, kBackOffCycles = 64;
   static constexpr u32 kTagPeriod = 1u << 31;
   static constexpr u32 kEpochShift = 56;  // a peer is at most one call ahead, so eight bits of it are plenty
   static_assert(kMaxBlocks < 1u << kBlockBits && !(S::kControlWarp && S::kLoops));

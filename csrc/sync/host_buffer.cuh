@@ -1,5 +1,5 @@
 // The two kinds of buffer in host memory. A rank writes its data once, to its own workspace, for all readers.
-// Neither kind has run on a GPU.
+// They have run only with all ranks on one GPU, and so on one link.
 //
 // Each GPU reaches host memory over a link of its own, so no cache puts two ranks' stores in one order, and
 // a kernel's end is not taken to order its stores for others. A reader's clear could thus land on top of
@@ -64,9 +64,8 @@ class TaggedBuffer {
   }
 
  private:
-  // For a peer that is on time, a look at its header would only add a round trip.
-  static constexpr u32 kFullPolls = 3;
-
+  // Each warp polls its own words. Loads of one address in host memory take a round trip each, one after
+  // another, so warps that all waited on a late peer's header would queue for hundreds of microseconds.
   template <u32 kCount, class Parts>
   DEVICE void receive(Pack* packs, Parts part) {
     const u32 tag = call_.tag();
@@ -77,10 +76,8 @@ class TaggedBuffer {
     const auto is_missing = [&](u32 i) {
       return (u32(words[i].word[0] >> 32) ^ tag) | (u32(words[i].word[1] >> 32) ^ tag);
     };
-    u32 polls = 0, late_peer = 0;
+    u32 late_peer = 0;
     const auto poll = [&] {
-      // While a peer has not begun the call, a warp polls only its header, which takes one small request.
-      if (++polls > kFullPolls && !call_.has_begun(late_peer)) return false;
       UNROLL for (u32 i = 0; i < 2 * kCount; ++i) {
         const Part from = part(i / 2);
         if (is_missing(i)) words[i] = ptx::load_system(at(call_.workspace(from.rank), from.position, i % 2));

@@ -182,13 +182,26 @@ def test_a_rank_writes_the_message_once_and_reads_no_more_than_it_needs(strategy
         assert loaded + stored >= floor if is_tagged else loaded + stored == floor
 
 
-@pytest.mark.parametrize("strategy", ["one_shot_push", "one_shot_pull"])
-def test_the_data_of_a_late_rank_is_not_polled(strategy):
+def bytes_while_waiting(strategy):
+    """For a peer that never comes: the data that is loaded, and all that goes to headers and flags."""
     with in_host_memory(2, timeout_s=600) as simulation:
         kept = [one_call(simulation, 0, strategy, tokens=1)]
         assert isinstance(simulation.run(len(kept))[0], CollectiveTimeout)
-        loaded, stored = simulation.launchers[0].runtime.data_bytes()
-    assert stored and loaded == (3 * stored if strategy.endswith("push") else 0)
+        runtime = simulation.launchers[0].runtime
+        loaded, stored = runtime.data_bytes()
+        return loaded, runtime.remote_bytes() - loaded - stored
+
+
+def test_a_pull_does_not_poll_the_data_of_a_late_rank():
+    loaded, control = bytes_while_waiting("one_shot_pull")
+    assert control and not loaded
+
+
+@pytest.mark.parametrize("strategy", ["one_shot_push", "two_shot_push"])
+def test_the_warps_of_a_push_do_not_all_poll_one_header(strategy):
+    """On a GPU such loads queue, which made a call of 128 KiB take ten times as long."""
+    loaded, control = bytes_while_waiting(strategy)
+    assert control < loaded / 20
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
