@@ -25,11 +25,17 @@ DEVICE void all_reduce(const AllReduceParams& params) {
     if constexpr (!S::kControlWarp) epilogue.warm(tile);
     wait_for_stream_order(params.comm);
     exchange.run(prologue, epilogue, tile);
-    epilogue.finish(row_blocks);
+    if constexpr (constexpr u32 kWarps = S::kThreads / kWarp; !S::kControlWarp) {
+      epilogue.zero_padding_rows(ptx::block_index() * kWarps + ptx::thread_index() / kWarp,
+                                 row_blocks * kWarps);
+    }
   } else if (S::kControlWarp && has_row) {
     epilogue.arrive_at_cluster(ptx::thread_index() == S::kThreads);
     epilogue.warm(tile.by_cache_line());
-    run_control_warp<S>(params.comm, row_blocks, [&] { prologue.load_and_check(tile); });
+    run_control_warp<S>(params.comm, row_blocks, [&] {
+      epilogue.zero_padding_rows(ptx::block_index(), row_blocks);
+      prologue.load_and_check(tile);
+    });
   } else {
     prefetch<S>(params, row_blocks);
   }

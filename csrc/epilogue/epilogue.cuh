@@ -86,8 +86,7 @@ class Epilogue {
     if constexpr (S::kOutputPadding > 0) write_padding(tile);
   }
 
-  // `blocks` is how many take part in the call.
-  DEVICE void finish(u32 blocks) const { quantizer_.zero_padding_rows(blocks); }
+  DEVICE void zero_padding_rows(u32 warp, u32 warps) const { quantizer_.zero_padding_rows(warp, warps); }
 
  private:
   static constexpr bool kPredictsAmax = Quantizer<S>::kPredictsAmax;

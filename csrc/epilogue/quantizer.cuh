@@ -136,17 +136,22 @@ class Quantizer {
     }
   }
 
-  // The swizzled layouts pad the tokens to a whole tile, and a GEMM reads that padding.
-  DEVICE void zero_padding_rows(u32 blocks) const {
+  // The swizzled layouts pad the tokens to a whole tile, and a GEMM reads that padding. `warps` share the
+  // work, of which this thread's is number `warp`.
+  DEVICE void zero_padding_rows(u32 warp, u32 warps) const {
     if constexpr (kTileRows > 1) {
       const u32 used = args_.chunk.total_rows % kTileRows;
       if (used == 0 || args_.chunk.first_row + args_.chunk.rows < args_.chunk.total_rows) return;
       constexpr u32 kTileWords = kTileRows * kBlockWords;
       u32* words = static_cast<u32*>(args_.scale_out) + u64(args_.chunk.total_rows / kTileRows) * kTileWords;
-      for (u32 w = ptx::block_index() * S::kThreads + ptx::thread_index(); w < kTileWords;
-           w += blocks * S::kThreads) {
-        const u32 place = w % kTileRows;
-        if ((kTileRows == 128 ? place / 4 + place % 4 * 32 : place) >= used) words[w] = 0;
+      // A whole number of tiles, so that a lane has the same rows in each turn.
+      constexpr u32 kTurn = 128;
+      NO_UNROLL for (u32 first = warp * kTurn; first < kTileWords; first += warps * kTurn) {
+        UNROLL for (u32 step = 0; step < kTurn; step += kWarp) {
+          const u32 w = step + ptx::thread_index() % kWarp, place = w % kTileRows;
+          const u32 row = kTileRows == 128 ? place / 4 + place % 4 * 32 : place;
+          if (row >= used && (kTileWords % kTurn == 0 || first + w < kTileWords)) words[first + w] = 0;
+        }
       }
     }
   }
@@ -194,7 +199,7 @@ class Quantizer {
     if constexpr (S::kQuant == Quant::kNvfp4) {
       store_codes<E2m1>(tile, v, divide(values, fp4_group_scale(tile, v, largest), largest));
     } else if constexpr (kIsMx) {
-      store_codes<E4m3>(tile, v, times(values, 1.0f / mx_scale(tile, v, largest)));
+      store_codes<E4m3>(tile, v, times(values, inverse_mx_scale(tile, v, largest)));
     } else if constexpr (S::kQuant == Quant::kStaticFp8) {
       store_codes<E4m3>(tile, v, divide(values, given_scale, largest));
     } else {
@@ -254,11 +259,12 @@ class Quantizer {
     }
   }
 
-  DEVICE float mx_scale(const Tile<S>& tile, u32 v, float largest) const {
-    const float peak = ptx::float_of(reduce_lanes<kBlockPacks>(ptx::bits_of(largest), Max{}));
-    const u32 exponent = max(exponent_above(peak / E4m3::kLargest), 1u);
+  // The scale is the power of two at or above peak / 448, which takes no division: 448 is 1.75 * 2^8.
+  DEVICE float inverse_mx_scale(const Tile<S>& tile, u32 v, float largest) const {
+    const u32 peak = reduce_lanes<kBlockPacks>(ptx::bits_of(largest), Max{});
+    const u32 exponent = peak < 0x7f800000u ? max((peak + 0x1fffffu) >> 23, 9u) - 8 : 255;
     store_block_scale(tile, v, exponent);
-    return ptx::float_of(exponent << 23);
+    return ptx::float_of((254 - min(exponent, 254u)) << 23);
   }
 
   // `largest` already includes the global scale.
