@@ -154,7 +154,7 @@ class CopyEngineCall(KernelCall):
 
         streams.wait(SENDING, MAIN)
         send(steps[0].sends, x)
-        for step, following in pairwise([*steps, _Step()]):
+        for number, (step, following) in enumerate(pairwise([*steps, _Step()])):
             streams.wait(MAIN, SENDING)
             # Ahead of the barrier, so that it is under way even where all streams share one queue.
             send(following.sends, x)
@@ -170,7 +170,10 @@ class CopyEngineCall(KernelCall):
                     launch.args.x, launch.args.shared = x + shard.offset, scratch + shard.others
                     launch.args.sum_out = scratch + shard.offset
                     launch.start()
+            # Sends stay within two chunks of the peers', or on a shared link they would hold those up.
+            if shard is not None or number + 2 < len(steps):
                 streams.wait(SENDING, MAIN)
+            if shard is not None:
                 send([shard.send], scratch)
         streams.wait(MAIN, RECEIVING)
         self._last_barrier.start()

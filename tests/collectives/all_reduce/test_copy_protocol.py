@@ -13,6 +13,7 @@ from engine_plugin.collectives.all_reduce import _copy_engine
 from engine_plugin.collectives.all_reduce._dispatcher import ALL_REDUCE
 from engine_plugin.collectives.all_reduce._operation import Inputs, Scalars
 from engine_plugin.jit import _abi
+from engine_plugin.jit._runtime import MAIN
 from tests.support.cases import BF16, EXCHANGES, assert_same_bits
 from tests.support.copy_streams import Streams, simulation_with_copies
 from tests.support.programs import HIDDEN, Program, Step
@@ -88,6 +89,20 @@ def test_bytes_on_the_link_are_at_their_floor(world):
     assert fetched == 2 * (world - 1) * parts[0].nbytes
     for total in sums:
         assert_same_bits(total, reference.all_reduce(list(parts)))
+
+
+def test_a_rank_sends_at_most_two_chunks_ahead_of_its_peer():
+    """Rank 1 is late, and notes what rank 0 has staged by then."""
+    x = torch.ones(STAGED_ROWS, HIDDEN, dtype=BF16)  # six chunks
+    seen = torch.zeros_like(x)
+    with simulate(2, 3, 0) as simulation:
+        staging = simulation.launchers[0].staging[0]
+        simulation.streams[1].delays_s[0] = 0.5
+        simulation.streams[1].copy(MAIN, seen.data_ptr(), staging, seen.nbytes)
+        sums = [call(simulation, rank, x) for rank in range(2)]
+        assert simulation.run(0) == [None] * 2
+    assert (seen == 1).all(1).sum() == STAGED_ROWS // 3
+    assert all((total == 2).all() for total in sums)
 
 
 def stress(world, seeds=12, **options):
