@@ -16,9 +16,9 @@ THREADS_PER_SM = 512
 # A control warp's registers count too, which matters in the smallest blocks.
 MOST_CONTROL_WARPS = 6
 MOST_BLOCKS_PER_SM = 16
-# A paced grid takes a quarter of the message at a time, within these bounds. They are an estimate of what a
-# PCIe link moves in the few round trips of one row's steps; more would only delay the first read.
-_FEWEST_PACED_PACKS, _MOST_PACED_PACKS = 8192, 16384
+# A paced grid takes a quarter of the message at a time, within these bounds. With fewer packs, a PCIe 5
+# link idles during the round trips of a row's steps. More measured no faster, and delay the first read.
+_FEWEST_PACED_PACKS, _MOST_PACED_PACKS = 8192, 32768
 
 
 class SizeClass(NamedTuple):

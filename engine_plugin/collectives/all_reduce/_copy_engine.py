@@ -32,11 +32,11 @@ from engine_plugin.runtime._graphs import Registry
 from engine_plugin.runtime._header import Header
 from engine_plugin.runtime._launcher import Launch, Launcher
 
-# About what PCIe moves in the 15 us that a chunk costs. The first chunk is sent while nothing is received, so
-# the best number of chunks is the square root of a round's size in these units.
-_CHUNK_COST_BYTES = 512 << 10
+# About what PCIe moves in the time that a chunk costs for each peer. The first chunk is sent while nothing is
+# received, so the best number of chunks is the square root of a round's size in units of that cost.
+_CHUNK_COST_BYTES = 256 << 10
 # Beside a GEMM that fills the GPU, each chunk's barrier may have to wait for the end of a kernel.
-_MOST_OVERLAPPED_CHUNKS = 2
+_MOST_OVERLAPPED_CHUNKS = 4
 _COPY_ALIGNMENT = 512
 _X, _SHARED, _FIRST_OF_EPILOGUE = map(Inputs._fields.index, ("x", "shared", "bias"))
 
@@ -182,7 +182,7 @@ class CopyEngineCall(KernelCall):
         rank, world, staging = self._launcher.rank, self._launcher.world, self._launcher.staging
         # Each rank starts with another peer.
         peers = [(rank + distance) % world for distance in range(1, world)]
-        count = max(round(math.sqrt((end - start) / _CHUNK_COST_BYTES)), 1)
+        count = max(round(math.sqrt((end - start) / (_CHUNK_COST_BYTES * len(peers)))), 1)
         chunks = _split(start, end, min(count, _MOST_OVERLAPPED_CHUNKS) if self._header.overlapped else count)
 
         def staged_by(owner: int, first: int, last: int) -> list[_Copy]:
