@@ -18,6 +18,7 @@ UNMEASURED_MIN_TOKENS = 1024
 _FEWEST_TIMED, _MOST_TIMED = 128, 8192  # tokens
 _LEAST_SPEED_UP = 1.03  # more than the timer's noise
 _ROUNDS = 3
+_RESOLUTION = 0.05  # of the threshold
 
 Step = Callable[[int, bool], object]  # takes a count of tokens, and whether to split them
 Clock = Callable[[Callable[[], object]], float]  # the seconds that one call of its argument takes
@@ -57,7 +58,7 @@ def choose_min_tokens(
 def _measure(
     communicator: Communicator, step: Step, max_tokens: int, clock: Clock
 ) -> tuple[int | None, dict[int, float]]:
-    """Goes down from the largest step until splitting stops winning. Also returns each size's speed-up."""
+    """Halves the largest step until splitting loses, and then bisects. Also returns each size's speed-up."""
     speed_ups: dict[int, float] = {}
 
     def wins(tokens: int) -> bool:
@@ -69,12 +70,12 @@ def _measure(
     tokens = min(max_tokens, _MOST_TIMED)
     if not wins(tokens):
         return None, speed_ups
-    while tokens // 2 >= _FEWEST_TIMED:
-        if not wins(tokens // 2):
-            between = tokens * 3 // 4
-            return between if wins(between) else tokens, speed_ups
-        tokens //= 2
-    return tokens, speed_ups
+    losing = None
+    while True:
+        fewer = tokens // 2 if losing is None else (losing + tokens) // 2
+        if fewer < _FEWEST_TIMED or tokens - fewer < max(tokens * _RESOLUTION, 2):
+            return tokens, speed_ups
+        tokens, losing = (fewer, losing) if wins(fewer) else (tokens, fewer)
 
 
 def suggest_overlap(communicator: Communicator, logger: logging.Logger) -> None:

@@ -32,13 +32,15 @@ def choose(ctx):
         # By its own clock, rank 0 would split from 256 tokens.
         assert chosen(lambda tokens: tokens / 2 + (100, 700)[ctx.rank]) == (
             1536,
-            [4096, 2048, 1024, 1536],
+            [4096, 2048, 1024, 1536, 1280, 1408],
             on_rank_0(
-                "steps of 1536 tokens or more "
-                "(measured: 0.84x at 1024, 1.05x at 1536, 1.19x at 2048, 1.49x at 4096)"
+                "steps of 1536 tokens or more (measured: 0.84x at 1024, "
+                "0.96x at 1280, 1.00x at 1408, 1.05x at 1536, 1.19x at 2048, 1.49x at 4096)"
             ),
         )
-        assert chosen(lambda tokens: tokens / 2 + 900)[0] == 2048
+        assert chosen(lambda tokens: tokens / 2 + 900)[0] == 1920
+        # A prompt of 2,048 tokens gains, though the sizes that are timed first lie on either side of it.
+        assert chosen(lambda tokens: tokens / 2 + 850, 4352)[0] == 1904
         never = on_rank_0("no step (measured: 1.01x at 4096)")
         assert chosen(lambda tokens: tokens * 0.99) == (None, [4096], never)
         assert chosen(lambda tokens: tokens / 2, 1 << 20)[:2] == (128, [8192 >> n for n in range(7)])
