@@ -11,6 +11,7 @@ from engine_plugin.cli.ab._engine import Experiment
 from engine_plugin.cli.ab._sglang import Sglang
 from engine_plugin.cli.ab._vllm import Vllm
 from tools.sglang_shims import sglang_shims
+from tools.shared_gpu import nccl_shm
 from tools.vllm_shims import vllm_shims
 
 MACHINE = "own_sms"
@@ -73,7 +74,8 @@ class QuickSglang(Sglang):
 
     @staticmethod
     def machine(setup: Setup) -> dict[str, str]:
-        return sglang_shims.environment(MACHINE) | ({_sglang.PCIE_SWITCH: "0"} if setup.host_memory else {})
+        over_host = {_sglang.PCIE_SWITCH: "0", **nccl_shm.NO_VMM}  # the shims would turn that back on
+        return sglang_shims.environment(MACHINE) | (over_host if setup.host_memory else {})
 
     @staticmethod
     def settings(setup: Setup, options: dict[str, Any]) -> tuple[list[str], dict[str, str]]:

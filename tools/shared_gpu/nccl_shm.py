@@ -10,6 +10,7 @@ from unittest import mock
 from engine_plugin.cli._output import Failure
 
 _IPC_FUNCTION = b"cuIpcGetMemHandle"
+NO_VMM = {"NCCL_CUMEM_ENABLE": "0"}  # or NCCL would share device memory without CUDA IPC
 
 
 @contextmanager
@@ -25,7 +26,7 @@ def over_host_memory(library: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="tpfuse-nccl-") as folder:
         copy = Path(folder, "libnccl.so.2")
         copy.write_bytes(code.replace(_IPC_FUNCTION, _IPC_FUNCTION[:-1] + b"_"))
-        variables = {"NCCL_CUMEM_ENABLE": "0", "NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{folder}/%p.log"}
+        variables = {**NO_VMM, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": f"{folder}/%p.log"}
         with mock.patch.dict(os.environ, variables):
             yield copy
         logs = "".join(log.read_text(errors="replace") for log in Path(folder).glob("*.log"))

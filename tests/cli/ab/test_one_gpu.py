@@ -87,6 +87,11 @@ def test_over_host_memory_vllm_has_only_nccl_and_room_for_the_prompt():
     assert host >= {"--max-model-len=2304", "--max-num-batched-tokens=2304", "--disable-custom-all-reduce"}
 
 
+@pytest.mark.parametrize("engine", [QuickVllm, QuickSglang])
+def test_over_host_memory_no_engine_lets_nccl_share_device_memory(engine):
+    assert engine.machine(Setup([1], [], True)).get("NCCL_CUMEM_ENABLE", "0") == "0"
+
+
 def test_the_arms_for_overlap_set_it_in_each_engine(tmp_path):
     values = {"model": "", "tp": 2, "engine_arguments": [], "arms": ["stock"], "batch_sizes": [1]}
     template = Experiment(**values, input_tokens=1, output_tokens=2, repeats=1, side_by_side=False)
