@@ -17,6 +17,7 @@ Arm = Literal["nccl", "stock", "tpfuse"]
 Prompt = tuple[str, list[int]]  # where it came from, and its tokens
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
+FLASHINFER_FUSED = "FlashInfer fused"  # among an engine's backends
 
 
 class Experiment(Options):

@@ -13,7 +13,7 @@ import numpy
 from engine_plugin._version import __version__
 from engine_plugin.cli._output import plot_grid, print_table
 from engine_plugin.cli.ab._distance import Answer, agreement, distance
-from engine_plugin.cli.ab._engine import Arm, Experiment, Request
+from engine_plugin.cli.ab._engine import FLASHINFER_FUSED, Arm, Experiment, Request
 from engine_plugin.cli.ab._gate import Gate
 from engine_plugin.engines._fusion_report import FusionReport
 
@@ -105,6 +105,8 @@ def _label(arm: Arm, facts: dict[str, Any]) -> str:
         return "nccl (not NCCL alone)"
     if facts and arm == "stock" and facts["flashinfer"] is False:
         return "stock (without FlashInfer)"
+    if facts and arm == "stock" and facts["flashinfer"] and FLASHINFER_FUSED not in facts["backends"]:
+        return "stock (without FlashInfer's fusion)"
     if facts and arm not in ("nccl", "stock") and not _served(facts).keys() - {"backend"}:
         return f"{arm} (served no call)"
     return arm

@@ -10,7 +10,7 @@ from typing import Any
 
 from engine_plugin.cli._engines import VLLM
 from engine_plugin.cli.ab._distance import TOP_TOKENS, Logprobs
-from engine_plugin.cli.ab._engine import Arm, Experiment, Request, require_gpu
+from engine_plugin.cli.ab._engine import FLASHINFER_FUSED, Arm, Experiment, Request, require_gpu
 from engine_plugin.engines._options import SWITCH
 
 # The device communicator's attributes, in the order in which it tries them.
@@ -161,7 +161,7 @@ def _describe_worker(worker: Any) -> dict[str, Any]:
     module = sys.modules.get("vllm.distributed.device_communicators.flashinfer_all_reduce")
     if getattr(module, "_fi_ar_workspace", None) is not None:
         fused = worker.vllm_config.compilation_config.pass_config.fuse_allreduce_rms
-        backends = ["FlashInfer fused", *backends] if fused or "FlashInfer" not in backends else backends
+        backends = [FLASHINFER_FUSED, *backends] if fused or "FlashInfer" not in backends else backends
     gpu = torch.cuda.get_device_properties(worker.device) if worker.device.type == "cuda" else None
     return {
         "device": gpu.name if gpu else "CPU",

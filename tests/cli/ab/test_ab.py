@@ -52,6 +52,18 @@ def test_a_stall_shows_in_p99_and_tokens_that_arrive_together_share_their_step()
     assert stock["batches"][0]["tpot_p99_ms"]["median"] == pytest.approx(10)
 
 
+@pytest.mark.parametrize(
+    ("backends", "label"),
+    [
+        (["FlashInfer fused", "FlashInfer", "NCCL"], "stock"),
+        (["FlashInfer", "NCCL"], "stock (without FlashInfer's fusion)"),
+    ],
+)
+def test_flashinfers_plain_allreduce_does_not_pass_for_its_fusion(backends, label):
+    results = {"stock": ArmResult({**FACTS, "flashinfer": True, "backends": backends}, [[steady(9)] * 2])}
+    assert _report.summarise(experiment(), results)["arms"]["stock"]["label"] == label
+
+
 def test_the_report_says_what_each_arm_really_was(capsys, tmp_path):
     served = {"strategies": {"one_shot_push": {"calls": 1200}, "two_shot_push": {"calls": 0}}}
     served["fusion"] = {"allreduces": 9, "fused": 7, "unfused": {"[its] $own$ reason": 2}}

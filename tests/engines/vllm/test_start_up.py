@@ -377,3 +377,20 @@ def test_overlap_that_vllm_refuses_is_explained_and_leaves_its_flags_alone(in_vl
     settings, _, line = in_vllm(_overlap_flags, {}, flags)
     assert settings == (False, 512, 32)
     assert '"overlap" has no effect here' in line and reason in line
+
+
+def _fusion_in_the_benchmarks_stock_arm(model):
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm_shims import own_sms
+
+    found = []
+    for given in ({}, {"pass_config": {"fuse_allreduce_rms": False}}):
+        arguments = EngineArgs(model, compilation_config=given)
+        with mock.patch.object(own_sms, "HAS_FLASHINFER", True):
+            own_sms.adjust(arguments)
+        found.append(arguments.compilation_config.pass_config.fuse_allreduce_rms is True)
+    return found
+
+
+def test_the_benchmarks_stock_arm_has_flashinfers_fusion_unless_that_is_turned_off(in_vllm, tmp_path):
+    assert in_vllm(_fusion_in_the_benchmarks_stock_arm, str(tmp_path)) == [True, False]

@@ -19,7 +19,7 @@ HAS_FLASHINFER = importlib.util.find_spec("flashinfer") is not None
 def adjust(arguments: Any) -> None:
     arguments.attention_backend = "TRITON_ATTN"
     passes = arguments.compilation_config.pass_config
-    if passes.fuse_allreduce_rms is None:
+    if not isinstance(passes.fuse_allreduce_rms, bool):  # each release marks an unset value in its own way
         passes.fuse_allreduce_rms = HAS_FLASHINFER
 
 
