@@ -4,9 +4,11 @@ import functools
 import importlib
 import threading
 from typing import Any
+from unittest import mock
 
 import sgl_kernel
 import torch
+import tvm_ffi
 from sglang.kernels.ops.communication import all_reduce
 from sglang.kernels.ops.layernorm import norm
 from sglang.srt.distributed import bootstrap
@@ -43,6 +45,8 @@ def apply() -> None:
 def compile_in_background(ranks: int, hidden: int) -> None:
     """Fill SGLang's kernel cache all at once. The ranks would compile these one after another."""
     torch.cuda.get_device_properties(0)  # The first query is not thread-safe.
+    # Only the ranks use the libraries, and two threads that register their types at once corrupt the heap.
+    tvm_ffi.load_module = mock.MagicMock()
     builds = [
         all_reduce._init_ipc_manager,
         all_reduce._init_communicator,
