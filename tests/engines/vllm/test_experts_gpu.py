@@ -33,8 +33,9 @@ def model(tmp_path_factory):
 
 
 def assert_hands_over(model, folder, **arguments):
+    # With more SMs, a waiting call of 256 rows has a block on every SM, and the peer's GEMM cannot start.
     run = harness.generate(
-        model, folder, mode="graphs", tpfuse={"tune": False}, max_num_batched_tokens=256, **arguments
+        model, folder, mode="graphs", tpfuse={"max_sms": 4}, max_num_batched_tokens=256, **arguments
     )
     for stats in run.stats:
         assert stats["fusion"] == {"allreduces": 5, "fused": 5, "unfused": {}}
