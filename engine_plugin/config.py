@@ -37,8 +37,8 @@ class Config(Options):
         tune_overlap: When tuning, also time them beside GEMMs, for calls with `async_op`.
         plan: A plan file to use instead of tuning.
         transport: How workspaces are shared. "auto" tries "fabric" where the GPUs are in an NVLink
-            fabric, then "vmm", then "ipc". Without peer access it takes "host", pinned host memory, which
-            has not run on a GPU. "none" uses only the backend.
+            fabric, then "vmm", then "ipc". Without peer access it takes "host", pinned host memory.
+            "none" uses only the backend.
         multicast: Try the strategies that go through NVSwitch, where the GPUs report multicast.
         compression: A lossy codec for allreduces of `compression_min_bytes` or more, for slow links.
         workspace_bytes: Device memory per rank for messages in flight, or host memory with the "host"

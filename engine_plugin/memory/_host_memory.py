@@ -1,4 +1,4 @@
-"""Blocks of pinned host memory that every rank's GPU reaches. This has not run on a GPU.
+"""Blocks of pinned host memory that every rank's GPU reaches.
 
 Each block is an anonymous file, so it needs no room in /dev/shm, and goes with the last process that maps it.
 """

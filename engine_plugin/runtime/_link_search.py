@@ -92,7 +92,7 @@ class LinkSearch:
                     # Most refusals are for lack of IMEX, and need no child process to find.
                     bootstrap.step("fabric workspace: allocate", partial(require_permitted, driver, "fabric"))
                     self.require_trial("fabric", transport)
-                if transport == "host" and config.transport == "auto":  # It has not run on a GPU.
+                if transport == "host" and config.transport == "auto":  # It has not run between two GPUs.
                     self.require_trial("host", transport)
                 size, stages = config.workspace_bytes, self.needs_staging(topology)
                 return PeerLink(
