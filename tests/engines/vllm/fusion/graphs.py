@@ -1,7 +1,6 @@
 """Traces the norm and quantisation layers of vLLM, runs the compiler passes, and runs the result."""
 
 import contextlib
-import copy
 import functools
 from unittest import mock
 
@@ -15,7 +14,6 @@ from vllm import _custom_ops
 from vllm.compilation.passes.inductor_pass import InductorPass, pass_context
 from vllm.compilation.passes.ir.inplace_functionalization import VllmIRInplaceFunctionalizationPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
-from vllm.config import CompilationConfig
 from vllm.config.utils import Range
 from vllm.distributed import get_ep_group, get_tp_group
 from vllm.distributed import tensor_model_parallel_all_reduce as all_reduce
@@ -26,8 +24,6 @@ from vllm.model_executor.layers.quantization.utils import fp8_utils, mxfp8_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 
 from engine_plugin import reference
-from engine_plugin.engines.vllm import _fusion
-from engine_plugin.engines.vllm._state import options_of
 from engine_plugin.quant import Quant
 from tests.engines.vllm.fusion import cuda_ops
 
@@ -346,32 +342,6 @@ def pass_order(config):
         return {"passes": [type(step).__name__ for step in manager.passes], "uuid": manager.uuid()}
 
 
-def _with_vllms_fusion(config, endpoints):
-    """A copy in which vLLM's own allreduce fusion is on, and takes up to 16 tokens."""
-    model = mock.Mock(dtype=torch.bfloat16)
-    model.get_hidden_size.return_value = HIDDEN
-    passes = {"fuse_allreduce_rms": True, "fi_allreduce_fusion_max_size_mb": 16 * HIDDEN * 2 / 2**20}
-    other = copy.copy(config)
-    other.model_config = model
-    other.compilation_config = CompilationConfig(pass_config=passes, compile_ranges_endpoints=endpoints)
-    return other
-
-
-def compile_ranges(config):
-    other = _with_vllms_fusion(config, [8])
-    other._set_compile_ranges()
-    return other.compilation_config.compile_ranges_endpoints[:-1]
-
-
-def compile_ranges_after_a_failed_start(config):
-    other = _with_vllms_fusion(config, [8, 16, 2048])
-    with contextlib.ExitStack() as undo:
-        _fusion.install(other, options_of(other), undo)
-        ours = list(other.compilation_config.compile_ranges_endpoints)
-    _fusion.install(config, options_of(config), contextlib.ExitStack())  # for the other checks
-    return ours, other.compilation_config.compile_ranges_endpoints
-
-
 def fp4_layouts(config):
     errors = []
     for tokens, hidden in ((1, 64), (130, 80), (257, 512)):
@@ -415,8 +385,6 @@ CHECKS = {
     "cuda_trace/column": functools.partial(traced_for_cuda, "column_native", torch.float16),
     "cuda_trace/fp32": functools.partial(traced_for_cuda, "row_native", torch.float32),
     "pass_order": pass_order,
-    "compile_ranges": compile_ranges,
-    "compile_ranges_after_a_failed_start": compile_ranges_after_a_failed_start,
     "fp4_layouts": fp4_layouts,
     "mxfp8_layouts": mxfp8_layouts,
 }

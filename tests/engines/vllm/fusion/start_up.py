@@ -1,4 +1,4 @@
-"""What the workers find out as they start: whether vLLM can be hooked, and which allreduces are fused."""
+"""What the workers settle as they start: whether to hook vLLM, its compile ranges, and what is fused."""
 
 import contextlib
 import copy
@@ -22,7 +22,7 @@ from engine_plugin.engines.vllm._fusion._hooks import adopt
 from engine_plugin.engines.vllm._patch_points import check_workers
 from engine_plugin.engines.vllm._report import CallRecorder
 from engine_plugin.engines.vllm._state import KEY, options_of, tp_communicator
-from tests.engines.vllm.fusion.graphs import compiled, inputs, norm_layer
+from tests.engines.vllm.fusion.graphs import HIDDEN, compiled, inputs, norm_layer
 
 
 class Compiled(torch.nn.Module, TorchCompileWithNoGuardsWrapper):
@@ -158,5 +158,35 @@ def with_kernels(check, config):
         return check(config)
 
 
-CHECKS = {"changed_on_one_rank": changed_on_one_rank}
+def _with_vllms_fusion(config, endpoints):
+    """A copy in which vLLM's own allreduce fusion is on, and takes up to 16 tokens."""
+    model = mock.Mock(dtype=torch.bfloat16)
+    model.get_hidden_size.return_value = HIDDEN
+    passes = {"fuse_allreduce_rms": True, "fi_allreduce_fusion_max_size_mb": 16 * HIDDEN * 2 / 2**20}
+    other = copy.copy(config)
+    other.model_config = model
+    other.compilation_config = CompilationConfig(pass_config=passes, compile_ranges_endpoints=endpoints)
+    return other
+
+
+def compile_ranges(config):
+    other = _with_vllms_fusion(config, [8])
+    other._set_compile_ranges()
+    return other.compilation_config.compile_ranges_endpoints[:-1]
+
+
+def compile_ranges_after_a_failed_start(config):
+    other = _with_vllms_fusion(config, [8, 16, 2048])
+    with contextlib.ExitStack() as undo:
+        _fusion.install(other, options_of(other), undo)
+        ours = list(other.compilation_config.compile_ranges_endpoints)
+    _fusion.install(config, options_of(config), contextlib.ExitStack())  # for the other checks
+    return ours, other.compilation_config.compile_ranges_endpoints
+
+
+CHECKS = {
+    "compile_ranges": compile_ranges,
+    "compile_ranges_after_a_failed_start": compile_ranges_after_a_failed_start,
+    "changed_on_one_rank": changed_on_one_rank,
+}
 CHECKS |= {f"report/{name}": functools.partial(with_kernels, check) for name, check in _REPORTS.items()}
