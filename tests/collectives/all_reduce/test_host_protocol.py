@@ -189,6 +189,7 @@ def bytes_while_waiting(strategy):
         assert isinstance(simulation.run(len(kept))[0], CollectiveTimeout)
         runtime = simulation.launchers[0].runtime
         loaded, stored = runtime.data_bytes()
+        assert stored
         return loaded, runtime.remote_bytes() - loaded - stored
 
 
