@@ -170,7 +170,8 @@ class CopyEngineCall(KernelCall):
                     launch.args.x, launch.args.shared = x + shard.offset, scratch + shard.others
                     launch.args.sum_out = scratch + shard.offset
                     launch.start()
-            # Sends stay within two chunks of the peers', or on a shared link they would hold those up.
+            # A shard's sum must be complete before it is sent. Other sends stay within two chunks of the
+            # peers', which they would hold up on a shared link.
             if shard is not None or number + 2 < len(steps):
                 streams.wait(SENDING, MAIN)
             if shard is not None:
