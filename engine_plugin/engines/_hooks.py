@@ -4,8 +4,10 @@ import functools
 import inspect
 import logging
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 from engine_plugin._version import __version__
@@ -13,13 +15,15 @@ from engine_plugin._version import __version__
 
 def around(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     """Make calls of `owner.name` go to `hook(original, ...)`. The owner is a class or one object."""
-    original = getattr(owner, name)
+    setattr(owner, name, hooked(hook, getattr(owner, name)))
 
+
+def hooked(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
 
-    setattr(owner, name, hooked)
+    return call
 
 
 def around_until(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any]) -> None:
@@ -29,6 +33,16 @@ def around_until(undo: ExitStack, owner: Any, name: str, hook: Callable[..., Any
     else:
         undo.callback(delattr, owner, name)
     around(owner, name, hook)
+
+
+def replace_everywhere(function: str, wrap: Callable[[Any], Any]) -> None:
+    """Wrap the function "module:name", there and in every module that has imported it, under any name."""
+    stock = pkgutil.resolve_name(function)
+    ours = wrap(stock)
+    for module in list(sys.modules.values()):
+        # Not `vars`, which would make a lazily imported module load.
+        names = object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+        names.update({name: ours for name, value in list(names.items()) if value is stock})
 
 
 def members(owner: str, *names: str) -> tuple[str, ...]:

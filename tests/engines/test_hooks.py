@@ -1,8 +1,10 @@
+import sys
 from contextlib import ExitStack
+from types import ModuleType
 
 import pytest
 
-from engine_plugin.engines._hooks import around_until, missing_patch_points
+from engine_plugin.engines._hooks import around_until, missing_patch_points, replace_everywhere
 
 
 def norm(x, weight, eps=1e-6, *, out=None):
@@ -71,3 +73,13 @@ def test_a_temporary_hook_leaves_its_owner_as_it_was():
         around_until(undo, group, "size", lambda original: original() * 10)
         assert group.size() == 30
     assert Group.size is method and vars(group) == {}
+
+
+def test_a_function_is_replaced_under_every_name_that_it_was_imported_by(monkeypatch):
+    home, user = ModuleType("home"), ModuleType("user")
+    home.double = user.double = user.twice = lambda x: 2 * x
+    user.other = abs
+    for module in (home, user):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    replace_everywhere("home:double", lambda stock: lambda x: stock(x) + 1)
+    assert (home.double(1), user.double(1), user.twice(1), user.other) == (3, 3, 3, abs)

@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader import utils as loader
 
 import engine_plugin._ops  # noqa: F401  (a graph from the compile cache calls these ops by name)
 from engine_plugin.communicator import Communicator
-from engine_plugin.engines._hooks import around, missing_patch_points
+from engine_plugin.engines._hooks import around, missing_patch_points, replace_everywhere
 from engine_plugin.engines._options import EngineOptions
 from engine_plugin.engines.vllm._deferral import is_compiled
 from engine_plugin.engines.vllm._state import logger, options_of, tp_communicator
@@ -34,7 +34,6 @@ from . import (
 )
 from ._moe_support import adopt_layers
 from ._pass import NormFusionPass
-from ._replace import replace_everywhere
 
 
 @dataclass

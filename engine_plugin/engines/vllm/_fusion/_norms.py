@@ -12,10 +12,10 @@ from torch.nn import Module
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 from engine_plugin.engines import _pending
+from engine_plugin.engines._hooks import replace_everywhere
 from engine_plugin.engines.vllm._state import logger
 
 from ._norm_comparison import Form, form_of
-from ._replace import replace_everywhere
 
 # From a layer and the arguments of its call. None if our kernels cannot take that call's place.
 FindForm = Callable[[Any, tuple[Any, ...], dict[str, Any]], Form | None]
