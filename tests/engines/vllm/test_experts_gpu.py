@@ -34,12 +34,16 @@ def model(tmp_path_factory):
 
 def assert_hands_over(model, folder, **arguments):
     # With more SMs, a waiting call of 256 rows has a block on every SM, and the peer's GEMM cannot start.
+    options = {"max_sms": 4, "verify": True}
     run = harness.generate(
-        model, folder, mode="graphs", tpfuse={"max_sms": 4}, max_num_batched_tokens=256, **arguments
+        model, folder, mode="graphs", tpfuse=options, max_num_batched_tokens=256, **arguments
     )
     for stats in run.stats:
         assert stats["fusion"] == {"allreduces": 5, "fused": 5, "unfused": {}}
-        assert stats["operations"]["moe_finalize_norm"]
+        verified = stats["verified"]["moe_finalize_norm"].values()
+        assert sum(each["calls"] for each in verified) > 0
+        assert not any(each["disagreements"] for each in verified)
+    return run
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True])
@@ -49,7 +53,7 @@ def test_backend_passes_the_comparison(
 ):
     if not importlib.util.find_spec(package) or major not in (None, torch.cuda.get_device_capability()[0]):
         pytest.skip(f"needs {package}" + f" and compute capability {major}" * bool(major))
-    assert_hands_over(
+    run = assert_hands_over(
         model,
         tmp_path,
         moe_backend=backend,
@@ -58,6 +62,8 @@ def test_backend_passes_the_comparison(
         env={"VLLM_USE_DEEP_GEMM": "1"} if backend == "deep_gemm" else {},  # the shims turn it off
         enable_expert_parallel=expert_parallel,
     )
+    if quantization is None:  # Quantised weights may change a token.
+        assert run.tokens == model.tokens
 
 
 def test_gpt_oss_passes_the_comparison_on_openais_kernels(tmp_path):
