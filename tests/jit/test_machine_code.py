@@ -152,6 +152,17 @@ def test_the_scales_int8_and_padded_rows_spill_nothing(turn):
         assert not [each for each in kernel if each.opcode.startswith(("STL", "LDL"))], spec
 
 
+@pytest.mark.parametrize("hidden", [4096, 8192])
+def test_a_short_moe_push_has_one_pack_per_thread_and_spills_nothing(hidden):
+    prologue = PrologueSpec("moe_finalize", 8, True, FP32, True)
+    signature = Signature(BF16, hidden, prologue, NORM_SIGNATURE.epilogue)
+    *thin, _ = (each.launch_config for each in size_classes(signature, "one_shot_push", True))
+    assert {config.packs for config in thin} == {1}
+    spec = KernelSpec(signature, "one_shot_push", 4, thin[-1])
+    (kernel,) = disassemble(compile_with("13.0", spec.kernel().code, 90)).values()
+    assert not [each for each in kernel if each.opcode.startswith(("STL", "LDL"))]
+
+
 def with_a_predicated_multicast_store():
     """ptx.cuh with the guard as a PTX predicate, which is how all its other stores are written."""
     text, count = re.subn(

@@ -71,10 +71,16 @@ def size_classes(
     elif exchanges and signature.prologue.kind != "tensor":
         # A push holds two rows, and with four packs per thread the experts' loads would spill.
         bulk = SizeClass(cover(1, 2, loops=True), math.inf)
+        is_lean = 0 < signature.prologue.top_k <= _MOST_LEAN_EXPERTS
+        # A thread sums its packs one after the other, so twice the threads finish sooner than two packs each.
+        single = thin[1].launch_config
+        blocks = _LEAN_THREADS_PER_SM // single.threads
+        if is_lean and single.packs == 1 and blocks <= MOST_CONTROL_WARPS:
+            thin[2] = SizeClass(single._replace(blocks_per_sm=blocks), 1024)
         # Where blocks share an SM, fewer loads in flight free the registers to start the next kernel early.
         roomy = thin[0].launch_config
         blocks = min(_LEAN_THREADS_PER_SM // roomy.block, MOST_CONTROL_WARPS)
-        if blocks > roomy.blocks_per_sm and 0 < signature.prologue.top_k <= _MOST_LEAN_EXPERTS:
+        if is_lean and blocks > roomy.blocks_per_sm:
             thin[:1] = SizeClass(roomy, 128), SizeClass(roomy._replace(blocks_per_sm=blocks), 256)
     return [*(size_class for size_class in thin if size_class.launch_config.packs <= 2), bulk]
 
