@@ -34,12 +34,14 @@ def descriptors():
 
 def freed(ctx):
     witness = communicator(ctx)
-    dropped([used(ctx)])
-    before = footprint(ctx, witness)
-    comms = [used(ctx) for _ in range(3)]
-    comms[0].cycle = comms[0]
-    assert dropped(comms) == 3
-    assert footprint(ctx, witness) == before
+    # A GPU's driver keeps some of what three at once took, so the first round is the baseline.
+    footprints = []
+    for _ in range(3):
+        comms = [used(ctx) for _ in range(3)]
+        comms[0].cycle = comms[0]
+        assert dropped(comms) == 3
+        footprints.append(footprint(ctx, witness))
+    assert footprints[1:] == footprints[:-1]
 
 
 def test_they_are_freed_with_a_warning(ranks):

@@ -188,6 +188,7 @@ def test_it_holds_on_all_threads_and_ends_with_its_block(ranks):
 def leaves_sizes_to_torch(ctx):
     comm, x = communicator(ctx), values(ctx, 64)
     total = comm.all_reduce(x)
+    ctx.synchronize()  # A kernel counts itself as it runs.
     ctx.monkeypatch.setattr(comm._context, "_left", {})
     ctx.monkeypatch.setattr(comm._context, "choices", lambda *_: ["backend"])
     before = comm.stats()["strategies"]

@@ -13,6 +13,7 @@ from tests.support.cases import (
     assert_same_bits,
     assert_same_results,
     communicator,
+    new_communicator,
 )
 from tests.support.graphs import graph
 
@@ -241,20 +242,21 @@ def test_a_shared_expert_counts_once_a_rank_that_passes_it(ranks):
 
 
 def unseen_under_capture(ctx):
-    comm, case = communicator(ctx), Case(1544, method=FINALIZE, top_k=2, quant="token_fp8")
+    case = Case(1544, method=FINALIZE, top_k=2, quant="token_fp8")
     prologue, epilogue = case.arguments(3, ctx.rank, 0, ctx.device)
-    comm.all_reduce(prologue["shared"])
-    runtime = comm._endpoint.launcher.runtime
-    ctx.monkeypatch.setattr(
-        runtime, "_binary", lambda spec: pytest.fail(f"compiled {spec.name} under capture")
-    )
-    before = comm.stats()["fallbacks"].get("first seen under capture", 0)
-    with graph(ctx) as captured:
-        result = case.call(comm, prologue, epilogue)
-    captured.replay()
-    comm.check()
-    assert_same_results(result, case.expected(3, ctx.world, 0, ctx.device))
-    assert comm.stats()["fallbacks"]["first seen under capture"] == before + 1
+    # Other tests require that a shared communicator has no such fallback.
+    with new_communicator(ctx) as comm:
+        comm.all_reduce(prologue["shared"])
+        runtime = comm._endpoint.launcher.runtime
+        ctx.monkeypatch.setattr(
+            runtime, "_binary", lambda spec: pytest.fail(f"compiled {spec.name} under capture")
+        )
+        with graph(ctx) as captured:
+            result = case.call(comm, prologue, epilogue)
+        captured.replay()
+        comm.check()
+        assert_same_results(result, case.expected(3, ctx.world, 0, ctx.device))
+        assert comm.stats()["fallbacks"] == {"first seen under capture": 1}
 
 
 def test_a_call_first_seen_under_capture_compiles_nothing(ranks):
