@@ -137,7 +137,7 @@ _OPENAI = ExpertBackend(
 )
 _TRTLLM_HOOK = ExpertBackend(has_hook=True, is_autotuned=True)
 
-# The one that has run on a GPU.
+# vLLM's own kernel and hook, which need no comparison at start-up.
 TRITON_HOOK = ExpertBackend(
     ((f"{_EXPERTS}triton_moe{_ROUTE_MAJOR}", Receiver.route_major_output),), has_hook=True
 )

@@ -1,4 +1,4 @@
-"""Compares a layer's rows with its own finalize, before a backend that we have never run hands over."""
+"""Compares a layer's rows with its own finalize, since a library's next release may lay them out anew."""
 
 from collections.abc import Callable
 from typing import Any
