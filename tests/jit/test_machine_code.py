@@ -152,15 +152,15 @@ def test_the_scales_int8_and_padded_rows_spill_nothing(turn):
         assert not [each for each in kernel if each.opcode.startswith(("STL", "LDL"))], spec
 
 
-@pytest.mark.parametrize("hidden", [4096, 8192])
-def test_a_short_moe_push_has_one_pack_per_thread_and_spills_nothing(hidden):
-    prologue = PrologueSpec("moe_finalize", 8, True, FP32, True)
+@pytest.mark.parametrize(("hidden", "packs"), [(2880, 2), (3072, 2), (4096, 1), (8192, 1)])
+def test_a_mid_sized_moe_push_has_one_pack_per_thread_unless_that_would_spill(hidden, packs):
+    prologue = PrologueSpec("moe_finalize", 8, weights=FP32, shared=True)
     signature = Signature(BF16, hidden, prologue, NORM_SIGNATURE.epilogue)
-    *thin, _ = (each.launch_config for each in size_classes(signature, "one_shot_push", True))
-    assert {config.packs for config in thin} == {1}
-    spec = KernelSpec(signature, "one_shot_push", 4, thin[-1])
+    config = size_classes(signature, "two_shot_push", True)[-2].launch_config
+    spec = KernelSpec(signature, "two_shot_push", 4, config)
     (kernel,) = disassemble(compile_with("13.0", spec.kernel().code, 90)).values()
     assert not [each for each in kernel if each.opcode.startswith(("STL", "LDL"))]
+    assert config.packs == packs
 
 
 def with_a_predicated_multicast_store():

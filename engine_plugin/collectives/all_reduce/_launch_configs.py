@@ -24,6 +24,8 @@ _LARGEST_CLUSTER = 8
 # With this many threads per SM, the registers hold this many experts' packs and no more.
 _LEAN_THREADS_PER_SM = 1024
 _MOST_LEAN_EXPERTS = 8
+# With more of them per SM, the blocks of a mid-sized MoE push spill registers.
+_MOST_ONE_PACK_BLOCKS = 4
 _MOST_PACKS = 8
 
 
@@ -75,7 +77,7 @@ def size_classes(
         # A thread sums its packs one after the other, so twice the threads finish sooner than two packs each.
         single = thin[1].launch_config
         blocks = _LEAN_THREADS_PER_SM // single.threads
-        if is_lean and single.packs == 1 and blocks <= MOST_CONTROL_WARPS:
+        if is_lean and single.packs == 1 and blocks <= _MOST_ONE_PACK_BLOCKS:
             thin[2] = SizeClass(single._replace(blocks_per_sm=blocks), 1024)
         # Where blocks share an SM, fewer loads in flight free the registers to start the next kernel early.
         roomy = thin[0].launch_config
