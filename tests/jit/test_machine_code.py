@@ -114,6 +114,11 @@ def test_every_function_with_a_guard_a_scope_or_an_order_has_a_probe():
     assert names == {re.search(r"(\w+)\(", call)[1] for call in PROBES}
 
 
+def spills(release, spec, arch):
+    (kernel,) = disassemble(compile_with(release, spec.kernel().code, arch)).values()
+    return [each for each in kernel if each.opcode.startswith(("STL", "LDL"))]
+
+
 @pytest.mark.parametrize(("arch", "world"), [(80, 8), (89, 2), (90, 4), (120, 3)])
 def test_the_kernels_for_host_memory_compile_and_spill_nothing(arch, world):
     specs = shard_specs(world, in_host_memory=True)[world % 3 : 4 : 3]
@@ -122,8 +127,7 @@ def test_the_kernels_for_host_memory_compile_and_spill_nothing(arch, world):
         config = size_classes(signature, exchange, arch >= 90, in_host_memory=True)[0].launch_config
         specs.append(KernelSpec(signature, exchange, world, config, in_host_memory=True))
     for spec in specs:
-        (kernel,) = disassemble(compile_with("13.0", spec.kernel().code, arch)).values()
-        assert not [each for each in kernel if each.opcode.startswith(("STL", "LDL"))], spec
+        assert not spills("13.0", spec, arch), spec
 
 
 QUANTIZED = EpilogueSpec(frozenset({"residual", "quant"}), residual=True, weight=BF16)
@@ -148,8 +152,7 @@ def test_the_scales_int8_and_padded_rows_spill_nothing(turn):
         # With four packs per thread, some exchanges spill a few words without these steps too.
         classes = [each for each in size_classes(signature, exchange, True) if each.launch_config.packs <= 2]
         spec = KernelSpec(signature, exchange, 4, classes[turn % len(classes)].launch_config)
-        (kernel,) = disassemble(compile_with(RELEASES[turn], spec.kernel().code, ARCHS[number % 2])).values()
-        assert not [each for each in kernel if each.opcode.startswith(("STL", "LDL"))], spec
+        assert not spills(RELEASES[turn], spec, ARCHS[number % 2]), spec
 
 
 @pytest.mark.parametrize(("hidden", "packs"), [(2880, 2), (3072, 2), (4096, 1), (8192, 1)])
@@ -158,8 +161,7 @@ def test_a_mid_sized_moe_push_has_one_pack_per_thread_unless_that_would_spill(hi
     signature = Signature(BF16, hidden, prologue, NORM_SIGNATURE.epilogue)
     config = size_classes(signature, "two_shot_push", True)[-2].launch_config
     spec = KernelSpec(signature, "two_shot_push", 4, config)
-    (kernel,) = disassemble(compile_with("13.0", spec.kernel().code, 90)).values()
-    assert not [each for each in kernel if each.opcode.startswith(("STL", "LDL"))]
+    assert not spills("13.0", spec, 90)
     assert config.packs == packs
 
 

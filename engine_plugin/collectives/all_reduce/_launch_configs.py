@@ -24,7 +24,7 @@ _LARGEST_CLUSTER = 8
 # With this many threads per SM, the registers hold this many experts' packs and no more.
 _LEAN_THREADS_PER_SM = 1024
 _MOST_LEAN_EXPERTS = 8
-# With more of them per SM, the blocks of a mid-sized MoE push spill registers.
+# With more blocks per SM, a mid-sized MoE push with one pack per thread spills registers.
 _MOST_ONE_PACK_BLOCKS = 4
 _MOST_PACKS = 8
 
