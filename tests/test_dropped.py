@@ -34,14 +34,16 @@ def descriptors():
 
 def freed(ctx):
     witness = communicator(ctx)
-    # A GPU's driver keeps some of what three at once took, so the first round is the baseline.
-    footprints = []
-    for _ in range(3):
+    dropped([used(ctx)])
+    before = footprint(ctx, witness)
+    for turn in range(2):
         comms = [used(ctx) for _ in range(3)]
         comms[0].cycle = comms[0]
         assert dropped(comms) == 3
-        footprints.append(footprint(ctx, witness))
-    assert footprints[1:] == footprints[:-1]
+        after = footprint(ctx, witness)
+        if turn == 0 and not ctx.emulate:  # A GPU's driver grows once, to hold three at a time.
+            before["the device's free bytes"] = after["the device's free bytes"]
+        assert after == before
 
 
 def test_they_are_freed_with_a_warning(ranks):
