@@ -23,6 +23,7 @@ from tools.shared_gpu import nccl_shm, queues, sm_count
 # Each arm's name in `tpfuse ab`, and the options that it adds.
 ARMS: dict[str, tuple[str, dict[str, Any]]] = {
     "stock": ("stock", {}),
+    "control": ("stock", {}),  # how far it lies from "stock" is the noise
     "tpfuse": ("tpfuse", {}),
     "no-prefetch": ("tpfuse", {"prefetch_bytes": 0}),
     "overlap": ("tpfuse", {"overlap": True}),
@@ -49,6 +50,9 @@ def main(
     repeats: Annotated[
         int, Option(min=1, help="Timed runs of each batch. The host-bound model gets three times as many.")
     ] = 3,
+    interleave: Annotated[
+        bool, Option("--interleave", help="Keep a model's arms up together, and have them take turns.")
+    ] = False,
     host_memory: Annotated[
         bool,
         Option("--host-memory", help="Go through host memory. Stock is NCCL's shared-memory transport."),
@@ -92,7 +96,7 @@ def main(
         try:
             with mps_daemon():
                 sm_count.preload(folder, sms)
-                for _ in _trials.run(chosen, trials, timeout):
+                for _ in _trials.run(chosen, trials, timeout, interleave):
                     _save(trials, json)  # A run that is killed keeps what it has measured.
         finally:
             _save(trials, json)

@@ -22,10 +22,9 @@ def summarise(trials: list[Trial]) -> Report:
         report[model] = ab.summarise(experiment, results)
         report[model]["experiment"]["arms"] = list(results)
         for trial in own:
-            if trial.arm == DBO:  # `tpfuse ab` would take it for an arm of tpfuse's
-                report[model]["arms"][DBO]["label"] = ab._label("stock", trial.result.facts).replace(
-                    "stock", DBO
-                )
+            if trial.experiment.arms == ["stock"]:  # `tpfuse ab` would take another name for one of tpfuse's
+                label = ab._label("stock", trial.result.facts)
+                report[model]["arms"][trial.arm]["label"] = label.replace("stock", trial.arm)
             if trial.first_token_ms:
                 report[model]["arms"][trial.arm]["first_token_ms"] = trial.first_token_ms
     return report

@@ -1,9 +1,12 @@
-"""Runs the arms one after another. Each does its imports while the one before it has the GPU."""
+"""Starts the arms one after another. Each does its imports while an earlier one has the GPU."""
 
 import contextlib
 import dataclasses
 import functools
+import itertools
+import os
 import random
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -17,6 +20,7 @@ from engine_plugin.cli.ab._engine import Engine, Experiment, measure_engine
 from engine_plugin.cli.ab._report import ArmResult
 
 LOG_LINES_SHOWN = 40
+SETTLE_S = 0.02  # for a step that an engine scheduled ahead, which would wait on the GPU for a stopped rank
 
 
 @dataclasses.dataclass
@@ -31,17 +35,25 @@ class Trial:
     result: ArmResult = dataclasses.field(default_factory=ArmResult)
 
 
-def run(engine: Any, trials: list[Trial], timeout_s: float) -> Iterator[Trial]:
-    """Yield each trial once it is measured. The first failure ends the run, as the GPU may be stuck."""
+def run(engine: Any, trials: list[Trial], timeout_s: float, interleave: bool = False) -> Iterator[None]:
+    """Yield whenever trials have been measured. The first failure ends the run, as the GPU may be stuck.
+
+    With `interleave`, a model's arms stay up together and take turns, one run at a time.
+    """
+    groups = [[trial] for trial in trials]
+    if interleave:
+        groups = [list(arms) for _, arms in itertools.groupby(trials, lambda trial: trial.model)]
     with contextlib.ExitStack() as cleanups:
-        children = (cleanups.enter_context(_child(engine, trial)) for trial in trials)
-        upcoming = next(children)
-        for trial in trials:
-            child, upcoming = upcoming, next(children, upcoming)
-            with child:
-                _measure(trial, child, timeout_s)
-                yield trial
-                with contextlib.suppress(Failure, OSError):  # A failed shutdown changes no result.
+        spawned = ([cleanups.enter_context(_child(engine, trial)) for trial in group] for group in groups)
+        upcoming = next(spawned)
+        for group in groups:
+            children, upcoming = upcoming, next(spawned, upcoming)
+            arms = [_turns(*arm, timeout_s) for arm in zip(group, children, strict=True)]
+            while arms := [arm for arm in arms if next(arm, False)]:
+                arms.reverse()  # so that no arm always follows the same one
+            yield
+            for child in children:
+                with child, contextlib.suppress(Failure, OSError):  # A failed shutdown changes no result.
                     child.connection.send("close")
                     list(messages([child], timeout_s))
 
@@ -58,6 +70,16 @@ def _work(engine: Any, experiment: Experiment, prompts: Sequence[int], parent: C
     engine.prepare(experiment)
     parent.recv()
     running = engine(experiment, experiment.arms[0])
+    generate = running.generate
+
+    def generate_in_turn(*args: Any) -> Any:
+        time.sleep(SETTLE_S)
+        parent.send(("waiting", os.getpgrp()))
+        parent.recv()
+        return generate(*args)
+
+    parent.send(("started", None))
+    running.generate = generate_in_turn
     parent.send(
         ("first token", {length: _first_token_ms(running, length, experiment.repeats) for length in prompts})
     )
@@ -71,21 +93,30 @@ def _first_token_ms(engine: Engine, length: int, repeats: int) -> list[float]:
     return [1e3 * engine.generate([prompt], 1)[0].seconds[0] for prompt in prompts][1:]
 
 
-def _measure(trial: Trial, child: Child, timeout_s: float) -> None:
+def _turns(trial: Trial, child: Child, timeout_s: float) -> Iterator[bool]:
+    """Drives one arm, and yields before each of its runs."""
     start, result = time.perf_counter(), trial.result
     try:
         with contextlib.suppress(OSError):  # If it has died, `messages` says how.
             child.connection.send("start")
-        replies = messages([child], timeout_s)
-        _, trial.first_token_ms = next(replies)
-        _, result.facts = next(replies)
-        print(f"Started {child.name} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
-        child.connection.send("measure")
-        for kind, value in replies:
-            if kind == "facts":
+        for kind, value in messages([child], timeout_s):
+            if kind == "started":
+                print(f"Started {child.name} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
+            elif kind == "waiting":
+                os.killpg(value, signal.SIGSTOP)  # An idle engine's workers would spin on the host's cores.
+                yield True
+                os.killpg(value, signal.SIGCONT)
+                child.connection.send("run")
+            elif kind == "first token":
+                trial.first_token_ms = value
+            elif kind == "run":
+                result.runs.append(value)
+            elif not result.facts:
+                result.facts = value
+                child.connection.send("measure")
+            else:
                 result.facts = value
                 return
-            result.runs.append(value)
     except Failure as failure:
         result.error = str(failure)
         tail = trial.log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]

@@ -2,6 +2,7 @@ import os
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -53,13 +54,43 @@ class Noted:
         self.note("closes")
 
 
-def test_arms_take_the_gpu_in_turn_and_a_failure_keeps_what_was_measured(tmp_path, capsys):
-    def trial(name, arm, step_ms):
+class Watching(Noted):
+    """Also notes each run, and whether the arms beside it are stopped."""
+
+    def generate(self, prompts, output_tokens):
+        others = [each for each in psutil.Process().parent().children() if each.pid != os.getpid()]
+        self.note(f"runs beside {sum(each.status() == psutil.STATUS_STOPPED for each in others)} stopped")
+        return super().generate(prompts, output_tokens)
+
+
+@pytest.fixture
+def trial(tmp_path):
+    def make(name, arm, step_ms, prompts=(2048,)):
         values = {"model": str(tmp_path / "diary"), "tp": 2, "engine_arguments": [], "arms": [arm]}
         values |= {"batch_sizes": [1], "input_tokens": 1, "output_tokens": 2, "repeats": 1}
         experiment = Experiment(**values, side_by_side=False)
-        return _trials.Trial("m", name, experiment, {"STEP_MS": step_ms}, tmp_path / f"{name}.log", [2048])
+        return _trials.Trial("m", name, experiment, {"STEP_MS": step_ms}, tmp_path / f"{name}.log", prompts)
 
+    return make
+
+
+def test_interleaved_arms_take_turns_while_the_others_are_stopped(trial, tmp_path, capsys):
+    trials = [trial("control", "stock", "1", ()), trial("tpfuse", "tpfuse", "9", ())]
+    list(_trials.run(Watching, trials, 120, interleave=True))
+    assert (tmp_path / "diary").read_text().splitlines() == [
+        *("stock starts", "tpfuse starts"),
+        *("tpfuse runs beside 1 stopped", "stock runs beside 1 stopped"),
+        *("stock runs beside 1 stopped", "tpfuse runs beside 0 stopped"),  # Stock has had its last run.
+        *("stock closes", "tpfuse closes"),
+    ]
+    _report.show(_report.summarise(trials))
+    assert table_rows(capsys.readouterr().out)[-2:] == [
+        ["m", "control (without FlashInfer)", "10.000"],
+        ["m", "tpfuse (served no call)", "9.000"],
+    ]
+
+
+def test_arms_take_the_gpu_in_turn_and_a_failure_keeps_what_was_measured(trial, tmp_path, capsys):
     trials = [trial("stock", "stock", "1"), trial("no-prefetch", "tpfuse", "9")]
     trials += [trial("tpfuse", "tpfuse", "never"), trial("nccl", "nccl", "1")]
     with pytest.raises(Failure, match=r"(?s)the tpfuse arm of m failed.*no memory"):
