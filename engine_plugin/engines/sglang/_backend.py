@@ -1,4 +1,4 @@
-"""SGLang's own allreduce, as the "backend" strategy."""
+"""SGLang's own collectives, as the "backend" strategy."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ from sglang.srt.layers.flashinfer_comm_fusion import is_flashinfer_allreduce_una
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
+from engine_plugin.common._tensors import flat_bytes
 from engine_plugin.engines._graph_inputs import reading_kept_memory
 from engine_plugin.reference import NormResult
 from engine_plugin.runtime._backend import Backend, Call
@@ -28,6 +29,7 @@ class StockBackend(Backend):
         super().__init__(group.device_group)
         self.coordinator = group
         self.stock_all_reduce: Callable[[Tensor], Tensor] = group.all_reduce
+        self._stock_all_gather = group.all_gather_into_tensor
         self._stock_capture = group.graph_capture
         self.capturable = self.capturable or group.get_available_pynccl_comm() is not None
         self.fusions: Callable[[Call], NormResult | None] = lambda call: None  # set once there is a model
@@ -66,6 +68,13 @@ class StockBackend(Backend):
             else group._all_reduce_out_place(x, "auto")
         )
         return total
+
+    def all_gather(self, x: Tensor, dim: int) -> Tensor:
+        """In a graph, SGLang's gather uses its own NCCL communicator, and not torch's group."""
+        shards = x.new_empty((self.world, *x.shape))
+        if x.numel():
+            self._stock_all_gather(flat_bytes(shards), flat_bytes(x))
+        return shards.movedim(0, dim).flatten(dim, dim + 1).contiguous()
 
     def message_memory(self) -> AbstractContextManager[object]:
         """With `--enable-symm-mem`, memory that is registered with NCCL."""

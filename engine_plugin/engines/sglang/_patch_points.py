@@ -60,6 +60,7 @@ PATCH_POINTS = (
         "_all_reduce_out_place(self, input_, outplace_all_reduce_method, ...)",
         "_can_use_flashinfer_allreduce(self, input_, ...)",
         "_flashinfer_allreduce(self, input_, ...)",
+        "all_gather_into_tensor(self, output, input, ...)",
         "all_reduce(self, input_)",
         "destroy(self)",
         "get_available_pynccl_comm(self, ...)",
@@ -180,7 +181,6 @@ WATCHING = (
     *members(
         "sglang.srt.distributed.parallel_state:GroupCoordinator.",
         "all_gather",
-        "all_gather_into_tensor",
         "reduce_scatter_tensor",
     ),
     *members(

@@ -1,7 +1,6 @@
 """SGLang started from its command line, with schedulers that load the plugin themselves as in production."""
 
 import httpx
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from engine_plugin import __version__
@@ -11,7 +10,7 @@ from tests.engines.vllm.harness import NEW_TOKENS, SMALL, wait_until
 from tests.support import alerts
 from tests.support.ports import reserve_ports
 
-pytestmark = pytest.mark.engine
+pytestmark = harness.on_either_machine
 
 CALLS_PER_STEP = 2 * SMALL["num_hidden_layers"] + 1  # with the embedding's
 
