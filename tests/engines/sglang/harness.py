@@ -94,6 +94,11 @@ class Run:
         before, after = (stats[replica][group]["operations"] for stats in (self.stats_at_start, self.stats))
         return {name: count - before.get(name, 0) for name, count in after.items()}
 
+    def served(self, group="tp", replica=0):
+        """Each strategy's calls since start-up. The kernels count them, so replays are among them."""
+        before, after = (stats[replica][group]["strategies"] for stats in (self.stats_at_start, self.stats))
+        return {name: after[name]["calls"] - before[name]["calls"] for name in after}
+
 
 class Launcher(launcher.Launcher):
     def __init__(self):

@@ -67,8 +67,7 @@ def assert_each_step_made(run, calls, watched=None):
 
     On a GPU the steps are replays, which only the kernels count.
     """
-    before, after = (stats[0]["tp"]["strategies"] for stats in (run.stats_at_start, run.stats))
-    served = {name: after[name]["calls"] - before[name]["calls"] for name in after}
+    served = run.served()
     assert served.pop("backend") == 0
     steps, rest = divmod(sum(served.values()), sum(calls.values()))
     assert steps >= NEW_TOKENS and rest == 0
@@ -248,7 +247,7 @@ def test_dp_attention_with_attention_subgroups(launcher, qwen3_moe, tmp_path):
     assert any("--attn-dp-size" in reason for reason in report["unfused"])
     for replica in range(2):
         for group in ("tp", "attention_tp"):
-            assert run.operations(group, replica)["all_reduce"] >= NEW_TOKENS
+            assert sum(run.served(group, replica).values()) >= NEW_TOKENS
             assert run.stats[replica][group]["strategies"]["backend"]["calls"] == 0
 
 

@@ -31,6 +31,10 @@ GEMMA = {
 }
 GEMMA4 = GEMMA | {"hidden_size_per_layer_input": 0, "global_head_dim": 64, "vocab_size_per_layer_input": 512}
 GEMMA4_MOE = GEMMA4 | SMALL_MOE | {"enable_moe_block": True, "top_k_experts": 2}
+if harness.ON_GPU:  # In bf16 it picks other experts than the oracle, in stock too. So it gets no choice.
+    GEMMA4_MOE |= {"num_experts": 4, "top_k_experts": 4, "num_experts_per_tok": None}
+# Older releases of transformers have no default for that limit.
+GPT_OSS = FEW_EXPERTS | {"sliding_window": 32, "swiglu_limit": 7.0}
 # SGLang's QK norm for it is always in bf16.
 LLAMA4 = FEW_EXPERTS | {"num_experts_per_tok": 1, "intermediate_size_mlp": 256, "use_qk_norm": False}
 NEMOTRON = GLM | {
@@ -56,7 +60,7 @@ FAMILIES = {
     "Qwen3.5": Family("qwen3_5_moe_text", HYBRID, finalized=LAYERS),
     "GLM-4.5": Family("glm4_moe", GLM, finalized=LAYERS),
     "Nemotron-H": Family("nemotron_h", NEMOTRON, finalized=1),
-    "gpt-oss": Family("gpt_oss", FEW_EXPERTS | {"sliding_window": 32}, finalized=LAYERS),
+    "gpt-oss": Family("gpt_oss", GPT_OSS, finalized=LAYERS),
     "Llama 4": Family("llama4_text", LLAMA4),
     # Gemma's embedding is not split over the ranks.
     "Gemma 3": Family("gemma3_text", GEMMA, 2 * LAYERS, 2 * LAYERS),
@@ -84,6 +88,8 @@ def _as_multimodal_llama4(model, folder):
 def test_family(launcher, tmp_path, name):
     family = FAMILIES[name]
     model = random_model(tmp_path / "model", family.model_type, **family.config)
+    # SGLang builds gpt-oss in the type that its config names, whatever `dtype` says.
+    AutoConfig.from_pretrained(model.path, dtype=harness.ARGUMENTS["dtype"]).save_pretrained(model.path)
     served = _as_multimodal_llama4(model, tmp_path / "served") if name == "Llama 4" else model
     run = launcher.generate(served, tmp_path, disable_radix_cache=True)
     assert_matches_the_unsharded_model(run, model)
