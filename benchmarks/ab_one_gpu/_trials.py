@@ -1,6 +1,7 @@
 """Starts the arms one after another. Each does its imports while an earlier one has the GPU."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -20,6 +21,7 @@ from engine_plugin.cli.ab._engine import Engine, Experiment, measure_engine
 from engine_plugin.cli.ab._report import ArmResult
 
 LOG_LINES_SHOWN = 40
+PR_SET_PDEATHSIG = 1
 SETTLE_S = 0.02  # for a step that an engine scheduled ahead, which would wait on the GPU for a stopped rank
 
 
@@ -67,6 +69,8 @@ def _child(engine: Any, trial: Trial) -> Child:
 
 
 def _work(engine: Any, experiment: Experiment, prompts: Sequence[int], parent: Connection) -> None:
+    # A stopped arm could not see that the command has been killed, and would keep the GPU's memory.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     engine.prepare(experiment)
     parent.recv()
     running = engine(experiment, experiment.arms[0])

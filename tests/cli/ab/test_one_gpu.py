@@ -1,4 +1,7 @@
 import os
+import pickle
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -11,7 +14,7 @@ from benchmarks.ab_one_gpu.__main__ import _trial, app
 from benchmarks.ab_one_gpu._engines import QuickSglang, QuickVllm, Setup
 from engine_plugin.cli._output import Failure
 from engine_plugin.cli.ab._engine import Experiment, Request
-from tests.cli.support import table_rows
+from tests.cli.support import ROOT, is_running, table_rows, wait_until
 
 
 class Noted:
@@ -88,6 +91,27 @@ def test_interleaved_arms_take_turns_while_the_others_are_stopped(trial, tmp_pat
         ["m", "control (without FlashInfer)", "10.000"],
         ["m", "tpfuse (served no call)", "9.000"],
     ]
+
+
+class Stuck(Noted):
+    def generate(self, prompts, output_tokens):
+        time.sleep(600)
+
+
+def test_a_stopped_arm_ends_with_the_command(trial):
+    trials = [trial("stock", "stock", "1"), trial("tpfuse", "tpfuse", "1")]
+    script = f"import pickle, sys; from {__name__} import Stuck, _trials; "
+    script += "list(_trials.run(Stuck, pickle.load(sys.stdin.buffer), 120, interleave=True))"
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, stdin=subprocess.PIPE) as command:
+        command.stdin.write(pickle.dumps(trials))
+        command.stdin.close()
+        children = psutil.Process(command.pid).children
+        try:
+            wait_until(lambda: any(each.status() == psutil.STATUS_STOPPED for each in children()))
+            arms = [each.pid for each in children()]
+        finally:
+            command.kill()
+    wait_until(lambda: not any(map(is_running, arms)))
 
 
 def test_arms_take_the_gpu_in_turn_and_a_failure_keeps_what_was_measured(trial, tmp_path, capsys):

@@ -31,7 +31,7 @@ GEMMA = {
 }
 GEMMA4 = GEMMA | {"hidden_size_per_layer_input": 0, "global_head_dim": 64, "vocab_size_per_layer_input": 512}
 GEMMA4_MOE = GEMMA4 | SMALL_MOE | {"enable_moe_block": True, "top_k_experts": 2}
-if harness.ON_GPU:  # In bf16 it picks other experts than the oracle, in stock too. So it gets no choice.
+if harness.ON_GPU:  # If its router has a choice, even stock SGLang in bf16 is 0.15 nats from the oracle.
     GEMMA4_MOE |= {"num_experts": 4, "top_k_experts": 4, "num_experts_per_tok": None}
 # Older releases of transformers have no default for that limit.
 GPT_OSS = FEW_EXPERTS | {"sliding_window": 32, "swiglu_limit": 7.0}
