@@ -1,6 +1,7 @@
 """SGLang's own groups and graph capture, with no model. On a GPU the graphs are CUDA's."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -130,3 +131,16 @@ def test_deterministic_inference_makes_the_communicator_deterministic(launcher, 
         launcher.on_ranks(llama, tmp_path, _options_in_force, enable_deterministic_inference=True)
         == [True] * 2
     )
+
+
+def _gather_through_the_backend(group):
+    x = torch.tensor([[1.0], [2.0]]) * 10**group.rank_in_group
+    with mock.patch.object(group, "_all_gather_into_tensor", wraps=group._all_gather_into_tensor) as stock:
+        wholes = [group.tpfuse.all_gather(x, dim, strategy="backend").tolist() for dim in (0, 1)]
+    return wholes, stock.call_count
+
+
+@pytest.mark.skipif(harness.ON_GPU, reason="there, the server's test verifies calls in real graphs")
+def test_the_backend_gathers_with_sglangs_own_code_which_a_graph_can_hold(launcher, llama, tmp_path):
+    wholes = [[[1], [2], [10], [20]], [[1, 10], [2, 20]]]
+    assert launcher.on_ranks(llama, tmp_path, _gather_through_the_backend) == [[wholes, 2]] * 2
