@@ -10,7 +10,7 @@ import random
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,7 @@ def run(engine: Any, trials: list[Trial], timeout_s: float, interleave: bool = F
         upcoming = next(spawned)
         for group in groups:
             children, upcoming = upcoming, next(spawned, upcoming)
-            arms = [_turns(*arm, timeout_s) for arm in zip(group, children, strict=True)]
+            arms = [_turns(*arm, timeout_s, interleave) for arm in zip(group, children, strict=True)]
             while arms := [arm for arm in arms if next(arm, False)]:
                 arms.reverse()  # so that no arm always follows the same one
             yield
@@ -69,25 +69,25 @@ def _child(engine: Any, trial: Trial) -> Child:
 
 
 def _work(engine: Any, experiment: Experiment, prompts: Sequence[int], parent: Connection) -> None:
-    # A stopped arm could not see that the command has been killed, and would keep the GPU's memory.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
     engine.prepare(experiment)
-    parent.recv()
+    takes_turns = parent.recv()
     running = engine(experiment, experiment.arms[0])
-    generate = running.generate
-
-    def generate_in_turn(*args: Any) -> Any:
-        time.sleep(SETTLE_S)
-        parent.send(("waiting", os.getpgrp()))
-        parent.recv()
-        return generate(*args)
-
     parent.send(("started", None))
-    running.generate = generate_in_turn
+    if takes_turns:
+        # A stopped arm could not see that the command has been killed, and would keep the GPU's memory.
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
+        running.generate = functools.partial(_in_turn, parent, running.generate)
     parent.send(
         ("first token", {length: _first_token_ms(running, length, experiment.repeats) for length in prompts})
     )
     measure_engine(running, experiment, parent)
+
+
+def _in_turn(parent: Connection, generate: Callable[..., Any], *args: Any) -> Any:
+    time.sleep(SETTLE_S)
+    parent.send(("waiting", os.getpgrp()))
+    parent.recv()
+    return generate(*args)
 
 
 def _first_token_ms(engine: Engine, length: int, repeats: int) -> list[float]:
@@ -97,12 +97,12 @@ def _first_token_ms(engine: Engine, length: int, repeats: int) -> list[float]:
     return [1e3 * engine.generate([prompt], 1)[0].seconds[0] for prompt in prompts][1:]
 
 
-def _turns(trial: Trial, child: Child, timeout_s: float) -> Iterator[bool]:
-    """Drives one arm, and yields before each of its runs."""
+def _turns(trial: Trial, child: Child, timeout_s: float, takes_turns: bool) -> Iterator[bool]:
+    """Drives one arm. If it takes turns, this yields before each of its runs."""
     start, result = time.perf_counter(), trial.result
     try:
         with contextlib.suppress(OSError):  # If it has died, `messages` says how.
-            child.connection.send("start")
+            child.connection.send(takes_turns)  # which also starts the engine
         for kind, value in messages([child], timeout_s):
             if kind == "started":
                 print(f"Started {child.name} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
