@@ -248,6 +248,7 @@ def test_dp_attention_with_attention_subgroups(launcher, qwen3_moe, tmp_path):
     for replica in range(2):
         for group in ("tp", "attention_tp"):
             assert sum(run.served(group, replica).values()) >= NEW_TOKENS
+            assert harness.ON_GPU or run.operations(group, replica)["all_reduce"] >= NEW_TOKENS
             assert run.stats[replica][group]["strategies"]["backend"]["calls"] == 0
 
 
