@@ -74,10 +74,13 @@ class Backend:
 
     def all_gather(self, x: Tensor, dim: int) -> Tensor:
         """As bytes, since no backend knows every dtype."""
-        shards = x.new_empty((self.world, x.numel()))
+        shards = x.new_empty((self.world, *x.shape))
         if x.numel():
-            dist.all_gather(list(shards.view(torch.uint8)), flat_bytes(x), group=self.group)
-        return shards.view(self.world, *x.shape).movedim(0, dim).flatten(dim, dim + 1).contiguous()
+            self._gather_bytes(flat_bytes(shards), flat_bytes(x))
+        return shards.movedim(0, dim).flatten(dim, dim + 1).contiguous()
+
+    def _gather_bytes(self, whole: Tensor, shard: Tensor) -> None:
+        dist.all_gather(list(whole.view(self.world, -1)), shard, group=self.group)
 
     def reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
         shards = self._shards_of(x, dim)

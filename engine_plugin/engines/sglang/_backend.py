@@ -12,7 +12,6 @@ from sglang.srt.layers.flashinfer_comm_fusion import is_flashinfer_allreduce_una
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
-from engine_plugin.common._tensors import flat_bytes
 from engine_plugin.engines._graph_inputs import reading_kept_memory
 from engine_plugin.reference import NormResult
 from engine_plugin.runtime._backend import Backend, Call
@@ -69,12 +68,9 @@ class StockBackend(Backend):
         )
         return total
 
-    def all_gather(self, x: Tensor, dim: int) -> Tensor:
+    def _gather_bytes(self, whole: Tensor, shard: Tensor) -> None:
         """In a graph, SGLang's gather uses its own NCCL communicator, and not torch's group."""
-        shards = x.new_empty((self.world, *x.shape))
-        if x.numel():
-            self._stock_all_gather(flat_bytes(shards), flat_bytes(x))
-        return shards.movedim(0, dim).flatten(dim, dim + 1).contiguous()
+        self._stock_all_gather(whole, shard)
 
     def message_memory(self) -> AbstractContextManager[object]:
         """With `--enable-symm-mem`, memory that is registered with NCCL."""
