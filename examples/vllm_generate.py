@@ -16,7 +16,6 @@ from typing import Any
 import torch
 
 from engine_plugin.cli._shared_gpu import mps_daemon
-from engine_plugin.collectives._chunks import MOST_BLOCKS_PER_SM
 from engine_plugin.engines._fusion_report import FusionReport
 from engine_plugin.engines.vllm import worker_stats
 
@@ -52,14 +51,6 @@ def fewest_ranks(config: Any) -> int:
     """The smallest group that divides the model's attention heads."""
     heads = config.get_text_config().num_attention_heads
     return next((ranks for ranks in range(2, heads) if heads % ranks == 0), heads)
-
-
-def sms_of_a_rank(ranks: int, sms: int) -> int:
-    """A `max_sms` that leaves an SM free for the last rank's GEMM while all the others wait for it.
-
-    The GPU spreads a grid over as many SMs as it has blocks, and a GEMM may need an SM to itself.
-    """
-    return max((sms - 1) // ((ranks - 1) * MOST_BLOCKS_PER_SM), 1)
 
 
 def encode(tokenizer: Any, prompt: str) -> list[int]:
@@ -143,8 +134,8 @@ def run(arguments: argparse.Namespace, say: Say) -> bool:
         if gpus >= arguments.tp:
             options, where = {}, "on a GPU each"
         elif gpus:
-            share = sms_of_a_rank(arguments.tp, torch.cuda.get_device_properties(0).multi_processor_count)
-            options, where = use_shims("one_gpu").ONE_GPU_OPTIONS | {"max_sms": share}, "that share one GPU"
+            sms = torch.cuda.get_device_properties(0).multi_processor_count
+            options, where = use_shims("one_gpu").one_gpu_options(arguments.tp, sms), "that share one GPU"
             stack.enter_context(mps_daemon())
         else:
             options, where = {"emulate": True}, "on the CPU, with tpfuse's kernels in its emulator"

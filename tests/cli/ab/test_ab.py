@@ -261,7 +261,7 @@ def test_real_vllm(tmp_path):
     arguments += ["--gpu-memory-utilization=0.01" if ON_GPU else "--side-by-side", "--enforce-eager"]
     arguments += ["--max-model-len=16", "--max-num-seqs=2", "--max-num-batched-tokens=16"]
     arguments += ["--kv-cache-memory-bytes=16M", "-cc.cudagraph_mode=NONE"]
-    arguments += ["--additional-config", json.dumps({"mine": 1, "tpfuse": harness.MACHINE_OPTIONS})]
+    arguments += ["--additional-config", json.dumps({"mine": 1, "tpfuse": harness.machine_options()})]
     if ON_GPU:
         run_on_gpu(arguments, harness.environment(tmp_path))
     else:

@@ -17,10 +17,9 @@ import torch
 from engine_plugin.distributed._operator import _RECORD, NVLS
 from tests.engines import launcher
 from tests.engines.launcher import name_of
-from tests.engines.vllm.harness import NEW_TOKENS, ROOT, EngineFailed, wait_until
+from tests.engines.vllm.harness import NEW_TOKENS, ROOT, EngineFailed, machine_options, wait_until
 from tests.support.ports import reserve_ports
 from tools.sglang_shims import sglang_shims
-from tools.vllm_shims.vllm_shims import ONE_GPU_OPTIONS
 
 ON_GPU = torch.cuda.is_available() and os.environ.get("TPFUSE_SGLANG_SHIMS") != "cpu"
 MACHINE = "one_gpu" if ON_GPU else "cpu"
@@ -33,7 +32,6 @@ SLOW_IMPORTS = (
     "sglang.srt.models.registry",
 )
 
-MACHINE_OPTIONS = ONE_GPU_OPTIONS if ON_GPU else {"emulate": True}
 FEW_GRAPHS = {"cuda_graph_max_bs_decode": 4, "cuda_graph_max_bs_prefill": 16} if ON_GPU else {}
 ARGUMENTS = {
     **sglang_shims.ARGUMENTS[MACHINE],
@@ -52,9 +50,9 @@ gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs SGLang on a GPU")
 on_either_machine = [pytest.mark.engine, *[pytest.mark.gpu] * ON_GPU]
 
 
-def switch(**options):
+def switch(ranks=2, **options):
     """The environment that turns the plugin on."""
-    return {"TPFUSE": json.dumps(MACHINE_OPTIONS | options)}
+    return {"TPFUSE": json.dumps(machine_options(ranks, ON_GPU) | options)}
 
 
 def environment(**extra):
@@ -122,14 +120,16 @@ class Launcher(launcher.Launcher):
 
         `first()` is called before SGLang starts, and `then(engine, prompts)` before it stops.
         """
-        job = (engine_arguments(model, **arguments), model.prompts, name_of(first), name_of(then))
-        result = self.call(folder, _generate, *job, env=switch() if env is None else env)
+        arguments = engine_arguments(model, **arguments)
+        job = (arguments, model.prompts, name_of(first), name_of(then))
+        result = self.call(folder, _generate, *job, env=switch(arguments["tp_size"]) if env is None else env)
         return Run(**result, log=read_log(folder))
 
     def on_ranks(self, model, folder, function, *, env=None, first=None, **arguments):
         """Build SGLang's groups as a scheduler does, but no engine. Returns each rank's `function(group)`."""
-        job = (engine_arguments(model, **arguments), name_of(first), name_of(function))
-        return self.call(folder, _start_ranks, *job, env=switch() if env is None else env)
+        arguments = engine_arguments(model, **arguments)
+        job = (arguments, name_of(first), name_of(function))
+        return self.call(folder, _start_ranks, *job, env=switch(arguments["tp_size"]) if env is None else env)
 
 
 def complete(engine, prompts, new_tokens=NEW_TOKENS):

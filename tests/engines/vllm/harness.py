@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import math
 import os
 import re
 import signal
@@ -65,8 +66,6 @@ SMALL = {
     "pad_token_id": None,
 }
 SMALL_MOE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "norm_topk_prob": True}
-
-MACHINE_OPTIONS = vllm_shims.ONE_GPU_OPTIONS if ON_GPU else {"emulate": True}
 
 # "graphs" is vLLM's default on a GPU: compiled, with full and piecewise CUDA graphs. A CPU only compiles.
 MODES = {
@@ -135,9 +134,19 @@ def _margin(logits, chosen):
     return (best[..., -2] - best[..., -1]) / logits.std()
 
 
+def machine_options(ranks=2, on_gpu=ON_GPU):
+    """tpfuse's options for an engine with this many workers in all."""
+    if not on_gpu:
+        return {"emulate": True}
+    return vllm_shims.one_gpu_options(ranks, torch.cuda.get_device_properties(0).multi_processor_count)
+
+
 def engine_arguments(model, *, tpfuse=(), mode="eager", **overrides):
-    """Keywords for `vllm.LLM`. `tpfuse` adds to `MACHINE_OPTIONS`, and None turns the plugin off."""
-    plugin = {} if tpfuse is None else {"additional_config": {"tpfuse": {**MACHINE_OPTIONS, **dict(tpfuse)}}}
+    """Keywords for `vllm.LLM`. `tpfuse` adds to `machine_options`, and None turns the plugin off."""
+    sizes = {"tensor": 2, "pipeline": 1, "data": 1}
+    ranks = math.prod(overrides.get(f"{kind}_parallel_size", size) for kind, size in sizes.items())
+    options = machine_options(ranks) | dict(tpfuse or ())
+    plugin = {} if tpfuse is None else {"additional_config": {"tpfuse": options}}
     return {
         "model": str(model.path),
         "dtype": "bfloat16" if ON_GPU else "float32",

@@ -7,15 +7,10 @@ import sys
 from unittest import mock
 
 import pytest
-import torch
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from engine_plugin.collectives._chunks import cut
-from engine_plugin.collectives.all_reduce._launch_configs import size_classes
-from engine_plugin.collectives.all_reduce._spec import EpilogueSpec, Signature
-from engine_plugin.runtime._header import Header
 from examples import vllm_generate
 from tests.engines.vllm import harness
 from tests.support.install import install
@@ -80,27 +75,11 @@ def test_pretrained_model_answers_with_every_allreduce_fused(tmp_path):
 
 @pytest.mark.engine
 @pytest.mark.gpu
-def test_model_in_a_folder_on_a_gpu(small_llama, tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_model_in_a_folder_on_a_gpu(small_llama, tmp_path, dtype):
     model, prompts = small_llama
     arguments = ["--model", str(model.path), "--tokens", str(harness.NEW_TOKENS), *prompts]
-    assert_all_fused(*run_example(tmp_path, *arguments), 5)
-
-
-@pytest.mark.parametrize(("ranks", "sms"), [(2, 132), (3, 132), (8, 132), (3, 58)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_waiting_ranks_leave_an_sm_of_a_shared_gpu_free(ranks, sms, dtype):
-    """With 16 SMs each, two of three ranks held all 132 in the warm-up, and the third never came."""
-    signature, rows = Signature(dtype, 576, epilogue=EpilogueSpec(weight=dtype)), vllm_generate.MAX_LENGTH
-    (launch,) = cut(
-        size_classes(signature, "one_shot_push", has_clusters=True),
-        vllm_generate.sms_of_a_rank(ranks, sms),
-        rows * signature.row_packs,
-        signature.row_packs,
-        lambda width: rows,
-        Header.of("all_reduce", 0, dtype, rows * 576, (rows, 576), True),
-        0,
-    )
-    assert (ranks - 1) * launch.grid < sms
+    assert_all_fused(*run_example(tmp_path, f"--dtype={dtype}", *arguments), 5)
 
 
 def test_one_wrong_token_is_not_called_equal(small_llama):

@@ -33,10 +33,8 @@ def model(tmp_path_factory):
 
 
 def assert_hands_over(model, folder, **arguments):
-    # With more SMs, a waiting call of 256 rows has a block on every SM, and the peer's GEMM cannot start.
-    options = {"max_sms": 4, "verify": True}
     run = harness.generate(
-        model, folder, mode="graphs", tpfuse=options, max_num_batched_tokens=256, **arguments
+        model, folder, mode="graphs", tpfuse={"verify": True}, max_num_batched_tokens=256, **arguments
     )
     for stats in run.stats:
         assert stats["fusion"] == {"allreduces": 5, "fused": 5, "unfused": {}}

@@ -87,8 +87,6 @@ def test_batch_invariant_mode_keeps_the_fusion_and_the_log_probabilities(qwen3_m
         mode="graphs",
         # Or vLLM would pick breakable graphs, and compile nothing.
         env={"VLLM_BATCH_INVARIANT": "1", "VLLM_USE_BREAKABLE_CUDAGRAPH": "0"},
-        # Short rows make many small blocks. With one waiting on every SM, the peer's GEMM cannot start.
-        tpfuse={"max_sms": 4},
         max_num_seqs=16,
         max_num_batched_tokens=512,
         enable_prefix_caching=False,

@@ -15,11 +15,6 @@ SWITCH = "TPFUSE_VLLM_SHIMS"
 
 Machine = Literal["cpu", "one_gpu", "own_sms"]
 
-# tpfuse's options on one GPU, where vLLM gives its ranks no SMs of their own. Grids must be small, and a GEMM
-# that started early could take every SM while it waited, leaving none for the rank that it waits for.
-# Timings beside other ranks would give another plan on each run.
-ONE_GPU_OPTIONS = {"max_sms": 16, "dependent_launch": False, "tune": False}
-
 _COMMON = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -68,6 +63,22 @@ def environment(machine: Machine) -> dict[str, str]:
         **_BY_MACHINE[machine],
         SWITCH: machine,
         "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+    }
+
+
+def one_gpu_options(ranks: int, sms: int) -> dict[str, Any]:
+    """tpfuse's options for `ranks` that share all `sms` of a GPU.
+
+    While the other ranks wait in a call, the last one must still run its GEMM, which may need several idle
+    SMs for a cluster. Each waiting block can land on another SM, so they get half of the SMs between them.
+    """
+    from engine_plugin.collectives._chunks import MOST_BLOCKS_PER_SM  # stock engines load this package too
+
+    waiting = max(ranks - 1, 1)
+    return {
+        "max_sms": max(sms // (2 * waiting * MOST_BLOCKS_PER_SM), 1),
+        "dependent_launch": False,  # a GEMM that started early could take every SM while it waited
+        "tune": False,  # timings beside other ranks would give another plan on each run
     }
 
 

@@ -1,0 +1,37 @@
+"""Ranks that share a GPU must leave room for the one that they wait for."""
+
+import pytest
+import torch
+
+from engine_plugin.collectives._chunks import cut
+from engine_plugin.collectives.all_reduce._launch_configs import size_classes
+from engine_plugin.collectives.all_reduce._spec import EpilogueSpec, Signature
+from engine_plugin.runtime._header import Header
+from tools.vllm_shims.vllm_shims import one_gpu_options
+
+
+def blocks_of_a_call(max_sms, dtype, rows, hidden):
+    signature = Signature(dtype, hidden, epilogue=EpilogueSpec(weight=dtype))
+    (launch,) = cut(
+        size_classes(signature, "one_shot_push", has_clusters=True),
+        max_sms,
+        rows * signature.row_packs,
+        signature.row_packs,
+        lambda width: rows,
+        Header.of("all_reduce", 0, dtype, rows * hidden, (rows, hidden), True),
+        0,
+    )
+    return launch.grid
+
+
+@pytest.mark.parametrize(("ranks", "sms"), [(2, 132), (3, 132), (4, 132), (3, 108), (2, 58)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_waiting_ranks_leave_half_of_the_sms_idle(ranks, sms, dtype):
+    max_sms = one_gpu_options(ranks, sms)["max_sms"]
+    shapes = [(rows, hidden) for rows in (1, 8, 172, 512) for hidden in (256, 576, 1024, 4096)]
+    assert (ranks - 1) * max(blocks_of_a_call(max_sms, dtype, *shape) for shape in shapes) <= sms // 2
+
+
+@pytest.mark.parametrize(("ranks", "sms"), [(8, 132), (3, 58)])
+def test_too_many_ranks_for_that_get_the_smallest_grids(ranks, sms):
+    assert one_gpu_options(ranks, sms)["max_sms"] == 1
