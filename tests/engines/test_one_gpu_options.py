@@ -1,5 +1,7 @@
 """Ranks that share a GPU must leave room for the one that they wait for."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -24,14 +26,18 @@ def blocks_of_a_call(max_sms, dtype, rows, hidden):
     return launch.grid
 
 
-@pytest.mark.parametrize(("ranks", "sms"), [(2, 132), (3, 132), (4, 132), (3, 108), (2, 58)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_waiting_ranks_leave_half_of_the_sms_idle(ranks, sms, dtype):
+def most_waiting_blocks(ranks, sms):
     max_sms = one_gpu_options(ranks, sms)["max_sms"]
-    shapes = [(rows, hidden) for rows in (1, 8, 172, 512) for hidden in (256, 576, 1024, 4096)]
-    assert (ranks - 1) * max(blocks_of_a_call(max_sms, dtype, *shape) for shape in shapes) <= sms // 2
+    calls = product((torch.float32, torch.bfloat16), (1, 8, 172, 512), (256, 576, 1024, 4096))
+    return (ranks - 1) * max(blocks_of_a_call(max_sms, *call) for call in calls)
+
+
+@pytest.mark.parametrize(("ranks", "sms"), [(2, 132), (3, 132), (4, 132), (3, 108), (2, 58)])
+def test_waiting_ranks_leave_half_of_the_sms_idle(ranks, sms):
+    assert most_waiting_blocks(ranks, sms) <= sms // 2
 
 
 @pytest.mark.parametrize(("ranks", "sms"), [(8, 132), (3, 58)])
-def test_too_many_ranks_for_that_get_the_smallest_grids(ranks, sms):
+def test_too_many_ranks_for_that_get_the_smallest_grids_and_leave_an_sm_idle(ranks, sms):
     assert one_gpu_options(ranks, sms)["max_sms"] == 1
+    assert most_waiting_blocks(ranks, sms) < sms
