@@ -1,6 +1,7 @@
 """`make run`: a pretrained model gives its own tokens, with every allreduce fused."""
 
 import argparse
+import importlib.util
 import os
 import re
 import sys
@@ -35,6 +36,7 @@ def run_example(folder, *arguments, package_in=harness.ROOT):
     command = [sys.executable, vllm_generate.__file__, "--log", str(log), *arguments]
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(package_in), os.environ.get("PYTHONPATH")])),
+        "PYTHONDONTWRITEBYTECODE": "",  # the bytecode shows which copy of the package ran
         "VLLM_CACHE_ROOT": str(folder / "vllm-cache"),
     }
     with harness.process_tree(command, terminal, env) as process:
@@ -65,9 +67,8 @@ def test_pretrained_model_answers_with_every_allreduce_fused(tmp_path):
             pytest.skip(f"this GPU host cannot get the model: {error}")
     site = install(tmp_path, "wheel")
     terminal, log = run_example(tmp_path, package_in=site)
-    assert list(site.glob("engine_plugin/engines/vllm/__pycache__/_worker.*")), (
-        "the workers used another copy"
-    )
+    bytecode = importlib.util.cache_from_source(site / "engine_plugin/engines/vllm/_worker.py")
+    assert os.path.exists(bytecode), "the workers used another copy"
     assert "-> 'The capital of France is Paris.'" in terminal
     assert "Jupiter" in terminal
     assert_all_fused(terminal, log, 61)
