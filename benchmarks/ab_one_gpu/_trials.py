@@ -108,6 +108,8 @@ def _turns(trial: Trial, child: Child, timeout_s: float, takes_turns: bool) -> I
                 print(f"Started {child.name} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
             elif kind == "waiting":
                 os.killpg(value, signal.SIGSTOP)  # An idle engine's workers would spin on the host's cores.
+                # A signal arrives some time after it is sent, and the next arm must not run before that.
+                os.waitid(os.P_PID, value, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
                 yield True
                 os.killpg(value, signal.SIGCONT)
                 child.connection.send("run")
