@@ -30,6 +30,7 @@ ROOT = Path(__file__).parents[3]
 ON_GPU = torch.cuda.is_available()
 NEW_TOKENS = 6
 PROMPT_LENGTHS = (3, 4)
+PARALLELISMS = ("tensor", "pipeline", "data")
 DEADLINE_S = 800 if not ON_GPU else 480
 SLOW_IMPORTS = (
     "vllm.entrypoints.llm",
@@ -143,11 +144,7 @@ def machine_options(ranks=2, on_gpu=ON_GPU):
 
 def engine_arguments(model, *, tpfuse=(), mode="eager", **overrides):
     """Keywords for `vllm.LLM`. `tpfuse` adds to `machine_options`, and None turns the plugin off."""
-    sizes = {"tensor": 2, "pipeline": 1, "data": 1}
-    ranks = math.prod(overrides.get(f"{kind}_parallel_size", size) for kind, size in sizes.items())
-    options = machine_options(ranks) | dict(tpfuse or ())
-    plugin = {} if tpfuse is None else {"additional_config": {"tpfuse": options}}
-    return {
+    arguments = {
         "model": str(model.path),
         "dtype": "bfloat16" if ON_GPU else "float32",
         "skip_tokenizer_init": True,
@@ -158,9 +155,12 @@ def engine_arguments(model, *, tpfuse=(), mode="eager", **overrides):
         "kv_cache_memory_bytes": 16 << 20,
         "gpu_memory_utilization": 0.02,
         **MODES[mode],
-        **plugin,
         **overrides,
     }
+    if tpfuse is not None:
+        ranks = math.prod(arguments.get(f"{kind}_parallel_size", 1) for kind in PARALLELISMS)
+        arguments.setdefault("additional_config", {"tpfuse": machine_options(ranks) | dict(tpfuse)})
+    return arguments
 
 
 def _common_environment(machine):
